@@ -1,0 +1,1 @@
+"""kernfit writes Triton kernels cut to fit the tensors that a model passes."""

@@ -1,0 +1,136 @@
+"""The `kernfit` command. Commands that need torch import it only when they run."""
+
+import sys
+from collections import Counter
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kernfit import listing, writer
+from kernfit.config import load_config
+from kernfit.console import errors, show, warn
+from kernfit.errors import UserError
+from kernfit.families import load_families
+from kernfit.package import build_package
+from kernfit.spelling import lookup, named
+from kernfit.targets import TARGETS
+from kernfit.verify import command as verifying
+from kernfit.verify.jobs import find_jobs
+
+app = typer.Typer(
+    help="Write Triton kernels cut to fit your tensors.",
+    epilog="Exit status: 0 fine, 1 a check failed, 2 wrong usage or config.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+DEFAULT = Path("kernels.toml")
+ConfigPath = Annotated[Path, typer.Option("--config", help="The config file.")]
+Out = Annotated[
+    Path | None,
+    typer.Option("--out", help="The package's folder. [default: the config's `out`]"),
+]
+Families = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[FAMILY]...", help="Only these. [default: all]"),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
+
+
+@app.command()
+def gen(
+    config: ConfigPath = DEFAULT,
+    out: Out = None,
+    check: Annotated[
+        bool, typer.Option("--check", help="Say what differs; write nothing.")
+    ] = False,
+) -> None:
+    """Write the package that the config requests."""
+    loaded = load_config(config)
+    out = out or loaded.out
+    if out.exists() and not out.is_dir():
+        raise UserError(f"{out} is a file; expected a folder for the package")
+    for warning in loaded.warnings:
+        warn(warning)
+    differences = writer.compare(build_package(loaded), out)
+    summary = f"{out}: {len(loaded.select())} variants"
+    if check:
+        for it in differences:
+            show(f"{it.state}: {it.path}")
+        show(
+            f"{summary}, "
+            + ("not up to date; run `kernfit gen`" if differences else "up to date")
+        )
+        raise typer.Exit(bool(differences))
+    writer.apply(differences, out)
+    for it in differences:
+        if writer.EDITED in it.state:
+            warn(
+                f"{it.path} was edited by hand, and is now {'rewritten' if it.text else 'removed'}"
+            )
+    written = Counter(it.text is not None for it in differences)
+    show(f"{summary}; {written[True]} files written, {written[False]} removed")
+
+
+@app.command("list")
+def list_variants(
+    config: ConfigPath = DEFAULT,
+    axes: Annotated[
+        str | None,
+        typer.Option("--axes", metavar="FAMILY", help="Show what an entry can set."),
+    ] = None,
+) -> None:
+    """List the variants in dispatch order."""
+    if axes is None:
+        show(listing.variants_table(load_config(config)))
+    else:
+        source = lookup(axes, load_families(config.parent), "family")
+        show(f"[[{source.name}]]: {source.spec.doc}\n")
+        show(listing.axes_table(source))
+
+
+@app.command()
+def verify(
+    families: Families = None,
+    config: ConfigPath = DEFAULT,
+    out: Out = None,
+    compile_too: Annotated[
+        bool, typer.Option("--compile", help="Also compile for the config's targets.")
+    ] = False,
+    compile_only: Annotated[
+        bool, typer.Option("--compile-only", help="Compile, and run nothing.")
+    ] = False,
+    target: Annotated[
+        list[str] | None,
+        typer.Option(help="Compile for this target instead; repeatable."),
+    ] = None,
+    every: Annotated[
+        int,
+        typer.Option(
+            min=1,
+            metavar="N",
+            help="Compile the generic variants and one in N of the rest.",
+        ),
+    ] = 1,
+    as_json: Json = False,
+) -> None:
+    """Check the written variants' values, memory accesses and guards."""
+    jobs = find_jobs(config, out, families or ())
+    targets = [named(it, TARGETS, "target") for it in target or ()]
+    if compile_too or compile_only:
+        targets = targets or list(load_config(config).targets)
+    compiling = verifying.compile_jobs(jobs, targets, every)
+    raise typer.Exit(
+        not verifying.verify([] if compile_only else jobs, compiling, as_json)
+    )
+
+
+def main() -> None:
+    try:
+        app(prog_name="kernfit")
+    except (UserError, OSError) as problem:
+        errors().print(f"error: {problem}", soft_wrap=True)
+        sys.exit(2)

@@ -1,0 +1,24 @@
+"""Problems that the user can fix, reported as one message without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UserError(Exception):
+    """Wrong usage, config or template. The command exits with status 2."""
+
+
+def suggest(wrong: object, valid: Iterable[object]) -> str:
+    """The nearest valid name, and the others if they are few."""
+    names = {str(name).lower(): str(name) for name in valid}
+    nearest = difflib.get_close_matches(str(wrong).lower()[:80], names, n=1, cutoff=0)
+    if not nearest:
+        return "nothing is valid here"
+    listing = f" (valid: {', '.join(names.values())})" if 1 < len(names) <= 24 else ""
+    return f"did you mean {names[nearest[0]]!r}?{listing}"
+
+
+def quoted(value: object) -> str:
+    """User text, safe and short enough for a message."""
+    text = repr(value)
+    return text if len(text) <= 80 else f"{text[:77]}..."

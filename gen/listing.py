@@ -1,0 +1,61 @@
+"""What `kernfit list` prints."""
+
+from rich.table import Table
+
+from kernfit.config import Config
+from kernfit.families import Source
+from kernfit.layouts import layout_names
+from kernfit.spec import Input, Knob, Size
+from kernfit.spelling import spelled
+
+
+def table(*columns: str) -> Table:
+    result = Table(box=None, pad_edge=False)
+    for column in columns:
+        result.add_column(column, overflow="fold")
+    return result
+
+
+def variants_table(config: Config) -> Table:
+    result = table("family", "variant", "assumptions", "")
+    for variant in config.select():
+        note = "" if variant.dispatched else "runs only when forced"
+        result.add_row(variant.source.name, variant.name, str(variant.rank), note)
+    return result
+
+
+def axes_table(source: Source) -> Table:
+    family = source.spec
+    result = table("key", "values", "default", "meaning")
+    for axis in family.axes.values():
+        values = ", ".join(map(spelled, axis.choices)) or "n, multiple of n, at most n"
+        limit = (
+            f" (up to {axis.maximum})"
+            if isinstance(axis, Size) and axis.maximum
+            else ""
+        )
+        result.add_row(
+            axis.name, f"{values}, dynamic", spelled(axis.default), axis.doc + limit
+        )
+    for tensor in family.all(Input):
+        shape = f"[{', '.join(tensor.dims)}]"
+        result.add_row(
+            f"layout.{tensor.name}",
+            ", ".join(layout_names(tensor)),
+            "contiguous",
+            shape,
+        )
+    strides = "n, a product of sizes, multiple of n, contiguous, broadcast, dynamic"
+    result.add_row(
+        "strides.TENSOR.SIZE", strides, "by layout", "one stride, in elements"
+    )
+    result.add_row(
+        "align.TENSOR", "16, any", "16; any if small", "bytes of its address"
+    )
+    result.add_row("index_bits", "32, 64", "32", "width of offsets")
+    result.add_row("dispatch", "true, false", "true", "false: runs only when forced")
+    for knob in family.all(Knob):
+        if knob.choices:
+            values = ", ".join(map(spelled, knob.choices))
+            result.add_row(f"knobs.{knob.name}", values, "by heuristic", "speed only")
+    return result

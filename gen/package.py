@@ -1,0 +1,112 @@
+"""All the files of an output package, as text."""
+
+import ast
+import gc
+import multiprocessing
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+
+from kernfit import jinja
+from kernfit.config import Config
+from kernfit.errors import UserError
+from kernfit.families import SHARED, Source
+from kernfit.formatting import formatted
+from kernfit.render import render_variant
+from kernfit.table import render_table
+
+NOT_COPIED = ("__init__.py", "family.py", "reference.py")
+Job = Callable[[], str]
+
+_jobs: Sequence[Job] = ()
+
+
+def build_package(config: Config) -> dict[str, str]:
+    """Text by relative path, such that a file comes after those it refers to."""
+    files = {f"_shared/{it.name}": _copy(it) for it in sorted(SHARED.glob("*.py"))}
+    jobs: dict[str, Job] = {}
+    for source, variants in config.variants.items():
+        files[f"{source.name}/__init__.py"] = f'"""Kernels for {source.name}."""\n'
+        files |= {f"{source.name}/{it.name}": _copy(it) for it in _modules(source)}
+        for variant in variants:
+            jobs[f"{source.name}/{variant.name}.py"] = partial(render_variant, variant)
+        jobs[f"{source.name}/table.py"] = partial(render_table, source, variants, {})
+    jobs |= _surface(list(config.variants))
+    for path in sorted(files.keys() & jobs.keys()):
+        raise UserError(f"a family's own file has the name of a generated one: {path}")
+    return files | dict(zip(jobs, _in_parallel(list(jobs.values())), strict=True))
+
+
+def cores() -> int:
+    affinity = getattr(os, "sched_getaffinity", None)
+    return len(affinity(0)) if affinity else os.cpu_count() or 1
+
+
+def _copy(path: Path) -> str:
+    return path.read_text("utf-8-sig")
+
+
+def _modules(source: Source) -> list[Path]:
+    return [
+        it for it in sorted(source.folder.glob("*.py")) if it.name not in NOT_COPIED
+    ]
+
+
+def _exports(path: Path) -> list[str]:
+    for statement in ast.parse(path.read_bytes(), path).body:
+        match statement:
+            case ast.Assign([ast.Name("__all__")], names):
+                return sorted(ast.literal_eval(names))
+    raise UserError(f"{path}: expected __all__, a list of the names that it offers")
+
+
+def _surface(sources: Sequence[Source]) -> dict[str, Job]:
+    """`ops`, `nn` and `compat`: what the families offer, gathered."""
+    gathered: dict[str, dict[str, list[str]]] = {"nn": {}}
+    for source in sources:
+        for path in _modules(source):
+            if path.stem == "nn" or path.stem.startswith("compat_"):
+                module = path.stem.replace("_", "/", 1)
+                gathered.setdefault(module, {})[f"{source.name}.{path.stem}"] = (
+                    _exports(path)
+                )
+    peers = [it.partition("/")[2] for it in gathered if "/" in it]
+
+    def job(template: str, **context: object) -> Job:
+        return lambda: formatted(
+            jinja.render(SHARED, f"package/{template}.py.jinja", context)
+        )
+
+    jobs = {
+        f"{module}.py": job("gather", module=module, exports=exports)
+        for module, exports in gathered.items()
+    }
+    return jobs | {
+        "compat/__init__.py": job("compat", peers=sorted(peers)),
+        "ops.py": job("ops", families=[it.name for it in sources]),
+        "__init__.py": job("init"),
+    }
+
+
+def _start() -> None:
+    gc.freeze()
+    gc.set_threshold(50_000)  # syntax trees are many small objects, and no cycles
+
+
+def _run(index: int) -> str:
+    return _jobs[index]()
+
+
+def _in_parallel(jobs: Sequence[Job]) -> list[str]:
+    global _jobs
+    _jobs = jobs  # forked workers inherit them: families do not pickle
+    workers = min(cores(), len(jobs) // 12)
+    if workers < 2 or "fork" not in multiprocessing.get_all_start_methods():
+        return [_run(index) for index in range(len(jobs))]
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start)
+    try:
+        return list(pool.map(_run, range(len(jobs)), chunksize=3))
+    finally:
+        pool.shutdown(cancel_futures=True)

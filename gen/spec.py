@@ -1,0 +1,152 @@
+"""The declarations that a `family.py` is written with.
+
+Expressions are Python text over the family's axes, its derived values and earlier
+knobs. They may use `cdiv`, `min`, `max`, `next_power_of_2`, `itemsize` and the dtype
+names. What a variant fixes is evaluated when it is generated, the rest at each new
+kind of call.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+Value = bool | int | str | None
+T = TypeVar("T")
+
+FLOATS = ("float32", "float16", "bfloat16")
+DYNAMIC = "dynamic"
+
+
+@dataclass(frozen=True)
+class Size:
+    """An axis that is a tensor's extent.
+
+    `default` is what an entry that does not name it gets. `samples` are the values
+    that checks use while it is dynamic, and `typical` is the one that timing uses.
+    `varies` marks a batch or a length, which `capture` never fixes.
+    """
+
+    name: str
+    doc: str
+    default: int | str = DYNAMIC
+    samples: tuple[int, ...] = (5, 70)
+    typical: int = 1024
+    varies: bool = False
+    choices: tuple[int, ...] = ()
+    maximum: int | None = None
+
+
+@dataclass(frozen=True)
+class Dtype:
+    """An axis that is an element type. `default` may name another dtype axis."""
+
+    name: str
+    doc: str
+    choices: tuple[str, ...] = FLOATS
+    default: str = DYNAMIC
+
+
+@dataclass(frozen=True)
+class Flag:
+    """An axis with a few values, of which the first is the default."""
+
+    name: str
+    doc: str
+    choices: tuple[Value, ...] = (False, True)
+
+    @property
+    def default(self) -> Value:
+        return self.choices[0]
+
+
+@dataclass(frozen=True)
+class Scalar:
+    """A float argument. No variant fixes it."""
+
+    name: str
+    default: float
+
+
+@dataclass(frozen=True)
+class Derived:
+    """A size, dtype or flag that follows from the axes."""
+
+    name: str
+    expression: str
+
+
+@dataclass(frozen=True)
+class Rule:
+    """An expression that every valid call satisfies, and what to say otherwise."""
+
+    expression: str
+    message: str
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """`shape` names a size for each dimension. `when` names the flag it needs."""
+
+    name: str
+    shape: str
+    dtype: str = "dtype"
+    when: str | None = None
+
+    @property
+    def dims(self) -> tuple[str, ...]:
+        return tuple(self.shape.split())
+
+
+@dataclass(frozen=True)
+class Input(Tensor):
+    """A tensor that kernels read, with any strides.
+
+    `layouts` names orders of its dimensions in memory, outermost first; one that is
+    left out is broadcast. `aligned` is whether entries assume 16 bytes by default.
+    """
+
+    layouts: Mapping[str, str] = field(default_factory=dict)
+    aligned: bool = True
+
+
+@dataclass(frozen=True)
+class Output(Tensor):
+    """A contiguous tensor that kernels write whole."""
+
+
+@dataclass(frozen=True)
+class Knob:
+    """A choice that changes only speed.
+
+    `heuristic` is an expression, which may also use `processors` and `shared_memory`.
+    Without `choices` the knob cannot be set or tuned: it is a step of the heuristics.
+    """
+
+    name: str
+    heuristic: str
+    choices: tuple[Value, ...] = ()
+
+
+Axis = Size | Dtype | Flag
+Declaration = Axis | Scalar | Derived | Rule | Tensor | Knob
+
+
+@dataclass(frozen=True)
+class Family:
+    """One operation.
+
+    `tolerance` maps a result's dtype to its relative error. `relaxed` maps conditions
+    under which a caller gives up that promise to the error allowed then.
+    """
+
+    doc: str
+    declarations: Sequence[Declaration]
+    tolerance: Mapping[str, float]
+    relaxed: Mapping[str, float] = field(default_factory=dict)
+
+    def all(self, kind: type[T]) -> list[T]:
+        return [item for item in self.declarations if isinstance(item, kind)]
+
+    @property
+    def axes(self) -> dict[str, Axis]:
+        return {item.name: item for item in self.declarations if isinstance(item, Axis)}

@@ -1,0 +1,1 @@
+"""Cuts a rendered template down to one variant, by partial evaluation of its syntax."""

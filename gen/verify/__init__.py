@@ -1,0 +1,1 @@
+"""Checks the variants of a generated package, as they are on disk."""

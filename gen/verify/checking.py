@@ -1,0 +1,23 @@
+"""Does one job, in a process that is set up to interpret or to compile."""
+
+from kernfit.verify.jobs import Job, Report
+
+
+def check(job: Job) -> Report:
+    # Imported here, so that a worker's environment is set before Triton reads it.
+    from kernfit.verify.subject import Subject
+
+    subject, report = Subject(job), Report()
+    if job.target:
+        from kernfit.verify.compiling import check_compiles
+
+        check_compiles(subject, report)
+    else:
+        from kernfit.verify.guards import check_guards
+        from kernfit.verify.values import check_values
+
+        check_values(subject, report)
+        if subject.assumptions and not job.architecture:
+            check_guards(subject, report)
+    report.notes = list(dict.fromkeys(report.notes))
+    return report

@@ -1,0 +1,93 @@
+"""Guards: a call that breaks just one assumption must go elsewhere."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from kernfit.cases import Case, completed, nearest_valid, options
+from kernfit.spec import Input, Size
+from kernfit.templates._shared.assumptions import AtMost, MultipleOf, Product, broken
+from kernfit.variants import Assumptions
+from kernfit.verify.jobs import Report
+from kernfit.verify.subject import Subject
+from kernfit.verify.values import PROCESSORS, run_case
+
+
+def check_guards(subject: Subject, report: Report) -> None:
+    """Uses a real call where one exists, and else the facts that it would have.
+
+    There is none where rules tie two axes together, as a flag that fixes a size does.
+    """
+    family = subject.source.spec
+    first = subject.job.cases()[0].values
+    roomy = {
+        it.name: next((n for n in options(it, subject.assumptions) if n > 1), 1)
+        for it in family.all(Size)
+    }
+    base = nearest_valid(family, subject.assumptions, {**first, **roomy}) or dict(first)
+    operation, call = subject.call(Case(base))
+    row = next(it for it in operation.variants if it.name == subject.variant.name)
+    guard = subject.package.runtime("assumptions").broken
+
+    kinds_run = set()
+    for fact in subject.assumptions:
+        values = _wrong_values(subject, fact, completed(family, base))
+        facts = {**call.facts, fact: values[0]}
+        for case, assumptions in _violations(subject, fact, values, base):
+            try:
+                real = subject.call(case, assumptions)[1].facts
+            except (TypeError, ValueError):
+                continue  # not a valid call
+            if broken(subject.assumptions, real) == [fact]:
+                facts, kind = real, _kind(subject, fact)
+                if subject.job.runs_violations and kind not in {
+                    *kinds_run,
+                    "index_bits",
+                }:
+                    kinds_run.add(kind)
+                    card = subject.card("untuned", PROCESSORS[0], 99 * 1024)
+                    run_case(subject, assumptions, case, card, report, forced=False)
+                break
+        report.guards += 1
+        if not guard(row.assumptions, facts):
+            report.problems.append(
+                f"its guard lets a call with {fact}={facts[fact]} through"
+            )
+
+
+def _kind(subject: Subject, fact: str) -> str:
+    if axis := subject.source.spec.axes.get(fact):
+        return type(axis).__name__
+    return "stride" if "_stride_" in fact else "aligned" if "_aligned" in fact else fact
+
+
+def _wrong_values(subject: Subject, fact: str, values: dict[str, Any]) -> list[Any]:
+    assumed, axis = subject.assumptions[fact], subject.source.spec.axes.get(fact)
+    if axis and axis.choices:
+        return [it for it in axis.choices if it != assumed] or [...]
+    if fact == "index_bits" or assumed is True:
+        return [64 if fact == "index_bits" else False]
+    if isinstance(assumed, Product):
+        return [assumed.value(values) + 1]
+    if isinstance(assumed, MultipleOf | AtMost):
+        return [assumed.n + 1, 0]
+    assert isinstance(assumed, int)
+    return [assumed + 1, assumed - 1]
+
+
+def _violations(
+    subject: Subject, fact: str, wrong: list[Any], base: dict[str, Any]
+) -> Iterator[tuple[Case, Assumptions]]:
+    family, assumptions = subject.source.spec, subject.assumptions
+    if fact == "index_bits":
+        inputs = family.all(Input)
+        for size in family.all(Size):
+            if size.name not in assumptions and any(
+                size.name in it.dims[:2] for it in inputs
+            ):
+                yield Case(base | {size.name: 2**31}), assumptions
+        return
+    for value in wrong:
+        changed = {**assumptions, fact: value}
+        values = base | {fact: value} if fact in family.axes else base
+        if value is not ... and (valid := nearest_valid(family, changed, values)):
+            yield Case(valid), changed

@@ -1,0 +1,137 @@
+"""Watches every load and store of the interpreter. Imported in that mode alone."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+from triton.runtime import interpreter
+
+UNWRITTEN = -1
+
+
+class MemoryFault(Exception):
+    pass
+
+
+class Region:
+    """The elements of one tensor, and for one that is written, who wrote each."""
+
+    def __init__(self, name: str, tensor: torch.Tensor, writable: bool) -> None:
+        self.name, self.itemsize = name, tensor.element_size()
+        dims = sorted(
+            (s, n)
+            for s, n in zip(tensor.stride(), tensor.shape, strict=True)
+            if s and n > 1
+        )
+        extent = 1 + sum((n - 1) * s for s, n in dims) if tensor.numel() else 0
+        self.start = tensor.data_ptr()
+        self.stop = self.start + extent * self.itemsize
+        self.writers = np.full(extent, UNWRITTEN, np.int64) if writable else None
+        self.elements = None  # stays None if there are no gaps
+        reach, dense = 1, True
+        for stride, size in dims:
+            dense, reach = dense and stride <= reach, reach + (size - 1) * stride
+        if not dense and extent:
+            offsets = np.zeros(1, np.int64)
+            for stride, size in dims:
+                offsets = (np.arange(size)[:, None] * stride + offsets).ravel()
+            self.elements = np.sort(offsets)
+
+    def indices(self, addresses: Any, verb: str) -> Any:
+        found = (addresses - self.start) // self.itemsize
+        if self.elements is not None:
+            places = np.searchsorted(self.elements, found).clip(
+                max=len(self.elements) - 1
+            )
+            if (self.elements[places] != found).any():
+                raise MemoryFault(f"{verb} in a gap of {self.name}")
+        return found
+
+
+class Watch:
+    def __init__(self) -> None:
+        self.regions: list[Region] = []
+        self.accesses = 0
+        self._launch = 0
+        self._program = 0
+
+    @contextlib.contextmanager
+    def launch(
+        self, regions: Sequence[Region], total: int, choose: Any
+    ) -> Iterator[None]:
+        """`choose(i)` gives the id of the program that runs i-th, of `total`."""
+        self.regions = list(regions)
+        self._launch += 1
+        builder = interpreter.interpreter_builder
+        load, store = builder.create_masked_load, builder.create_masked_store
+        set_index, set_grid = builder.set_grid_idx, builder.set_grid_dim
+
+        def start_program(x: int, y: int, z: int) -> None:
+            self._program = choose(x)
+            set_index(self._program, y, z)
+
+        def watched_load(pointers: Any, mask: Any, *rest: Any) -> Any:
+            self._load(pointers, mask)
+            return load(pointers, mask, *rest)
+
+        def watched_store(pointers: Any, value: Any, mask: Any, *rest: Any) -> Any:
+            self._store(pointers, mask)
+            return store(pointers, value, mask, *rest)
+
+        with mock.patch.multiple(
+            builder,
+            create_masked_load=watched_load,
+            create_masked_store=watched_store,
+            set_grid_idx=start_program,
+            set_grid_dim=lambda _, y, z: set_grid(total, y, z),
+        ):
+            yield
+
+    def _locate(
+        self, pointers: Any, mask: Any, verb: str
+    ) -> Iterator[tuple[Region, Any]]:
+        self.accesses += 1
+        active = np.broadcast_to(mask.data, pointers.data.shape).astype(bool)
+        addresses = pointers.data[active].astype(np.int64)
+        while addresses.size:
+            first = addresses[0]
+            region = next(
+                (it for it in self.regions if it.start <= first < it.stop), None
+            )
+            if region is None:
+                near = min(
+                    self.regions,
+                    key=lambda it: min(abs(first - it.start), abs(first - it.stop)),
+                )
+                raise MemoryFault(f"{verb} out of bounds, nearest to {near.name}")
+            inside = (addresses >= region.start) & (addresses < region.stop)
+            yield region, region.indices(addresses[inside], verb)
+            addresses = addresses[~inside]
+
+    def _load(self, pointers: Any, mask: Any) -> None:
+        for region, indices in self._locate(pointers, mask, "load"):
+            if region.writers is not None:
+                writers = region.writers[indices]
+                if (writers == UNWRITTEN).any():
+                    raise MemoryFault(
+                        f"load from {region.name} where nothing was written"
+                    )
+                if self._raced(writers):
+                    raise MemoryFault(
+                        f"load from {region.name} races another program's store"
+                    )
+
+    def _store(self, pointers: Any, mask: Any) -> None:
+        for region, indices in self._locate(pointers, mask, "store"):
+            if region.writers is None:
+                raise MemoryFault(f"store to the input {region.name}")
+            if self._raced(region.writers[indices]):
+                raise MemoryFault(f"two programs store to one element of {region.name}")
+            region.writers[indices] = self._launch << 32 | self._program
+
+    def _raced(self, writers: Any) -> bool:
+        me = self._launch << 32 | self._program
+        return bool(((writers >> 32 == self._launch) & (writers != me)).any())

@@ -1,0 +1,62 @@
+"""Argument checks that several operations share."""
+
+from collections.abc import Sequence
+from numbers import Real
+
+import torch
+
+from .signature import Operand, Tensors
+
+
+def resolved(operands: Sequence[Operand], tensors: Tensors) -> Tensors:
+    """The tensors with lazy negation and conjugation applied, as kernels read memory."""
+    for operand, it in zip(operands, tensors, strict=True):
+        if it is None and operand.when:
+            continue
+        if not isinstance(it, torch.Tensor):
+            raise TypeError(f"{operand.name} is {type(it).__name__}; expected a tensor")
+        if it.layout != torch.strided or it.is_nested:
+            kind = "nested" if it.is_nested else it.layout
+            raise TypeError(f"{operand.name} is a {kind} tensor; expected a dense one")
+    return [it if it is None else it.resolve_conj().resolve_neg() for it in tensors]
+
+
+def common_device(operands: Sequence[Operand], tensors: Tensors) -> torch.device:
+    pairs = zip(operands, tensors, strict=True)
+    (first, device), *others = ((a.name, b.device) for a, b in pairs if b is not None)
+    for name, other in others:
+        if other != device:
+            raise ValueError(
+                f"{name} is on {other}; expected {device}, where {first} is"
+            )
+    return device
+
+
+def number(name: str, value: object) -> float:
+    if not isinstance(value, Real):
+        raise TypeError(f"{name} is {type(value).__name__}; expected a number")
+    return float(value)
+
+
+def flag(name: str, value: object) -> bool:
+    if not isinstance(value, int):
+        raise TypeError(f"{name} is {type(value).__name__}; expected True or False")
+    return bool(value)
+
+
+def check_offsets(cu_seqlens: object, rows: object) -> None:
+    """Raise on malformed offsets into `rows`. This waits for the GPU."""
+    if not isinstance(cu_seqlens, torch.Tensor) or not isinstance(rows, torch.Tensor):
+        return  # the operation's own checks say what is wrong
+    if cu_seqlens.ndim != 1 or rows.ndim < 2:
+        return
+    if cu_seqlens.is_cuda and torch.cuda.is_current_stream_capturing():
+        return  # a graph cannot wait
+    previous, length = 0, rows.shape[1]
+    for index, offset in enumerate(cu_seqlens.tolist()):
+        if not previous <= offset <= length:
+            raise ValueError(
+                f"cu_seqlens[{index}] is {offset}; expected {previous} to {length}, "
+                "as offsets never decrease and stay within T"
+            )
+        previous = offset

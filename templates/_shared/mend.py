@@ -1,0 +1,172 @@
+"""Makes Triton's interpreter compute what a GPU does. Imported in that mode alone.
+
+As shipped, it does bf16 arithmetic on the raw bits, truncates where a GPU rounds, runs
+every product at full precision, and in 3.6 cannot loop to a run-time bound under
+numpy 2.4. These are private interfaces, tested on Triton 3.6 and 3.9.
+"""
+
+import dataclasses
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import triton.language as tl
+from triton.runtime import interpreter
+
+Builder, Handle = interpreter.InterpreterBuilder, interpreter.TensorHandle
+Method = Callable[..., Any]
+
+
+def mend() -> Any:
+    """Patch once a process. Returns the lock that all users of the interpreter share."""
+    lock = threading.RLock()
+    if vars(interpreter).setdefault("_kernfit_lock", lock) is lock:
+        _wrap(Builder, _cast, "cast_impl")
+        _wrap(Builder, _float_cast, "create_fp_to_fp")
+        _wrap(Builder, _in_fp32, "binary_op", "unary_op", "ternary_op", "create_fma")
+        _wrap(Builder, _dot, "create_dot")
+        _wrap(interpreter.ReduceScanOpInterface, _reduce, "apply")
+        _wrap(interpreter.ScanOps, _scan, "generic_scan")
+        _wrap(interpreter, _index, "_patch_lang_tensor")
+        _wrap(interpreter, _float_argument, "_implicit_cvt")
+        _patch_once_a_launch()
+        Builder.get_bf16 = lambda _, value: _narrow(np.array([value]))
+        builder = interpreter.interpreter_builder
+        precisions = {*builder.options.allowed_dot_input_precisions, "bf16x3"}
+        builder.options = dataclasses.replace(
+            builder.options,
+            sanitize_overflow=False,
+            allowed_dot_input_precisions=tuple(precisions),
+        )
+    return interpreter._kernfit_lock
+
+
+def _wrap(owner: Any, replacement: Method, *names: str) -> None:
+    def around(original: Method) -> Method:
+        return lambda *args, **kwargs: replacement(original, *args, **kwargs)
+
+    for name in names:
+        setattr(owner, name, around(getattr(owner, name)))
+
+
+def _patch_once_a_launch() -> None:
+    """Each call of a helper patches the language anew, which is most of its time."""
+    patched: dict[tuple[bool, ...], Any] = {}
+
+    def launch(original: Method, *args: Any, **kwargs: Any) -> Any:
+        patched.clear()
+        try:
+            return original(*args, **kwargs)
+        finally:
+            for scope in reversed(patched.values()):
+                scope.restore()
+            patched.clear()
+
+    def patch(original: Method, function: Any) -> Any:
+        visible = function.__globals__.values()
+        key = tuple(any(it is module for it in visible) for module in (tl, tl.core))
+        if key not in patched:
+            patched[key] = original(function)
+        return interpreter._LangPatchScope()
+
+    _wrap(interpreter.GridExecutor, launch, "__call__")
+    _wrap(interpreter, patch, "_patch_lang")
+
+
+def _is_bf16(value: Any) -> bool:
+    return isinstance(value, Handle) and value.dtype.scalar == tl.bfloat16
+
+
+def _round(values: Any) -> Any:
+    """The nearest bf16 numbers, ties to even, as fp32."""
+    values = values.astype(np.float32)
+    bits = values.view(np.uint32)
+    bits = (bits + (bits >> 16 & 1) + np.uint32(0x7FFF)) & np.uint32(0xFFFF0000)
+    return np.where(np.isnan(values), np.float32("nan"), bits.view(np.float32))
+
+
+def _narrow(values: Any) -> Any:
+    return Handle((_round(values).view(np.uint32) >> 16).astype(np.uint16), tl.bfloat16)
+
+
+def _widen(value: Any) -> Any:
+    if not _is_bf16(value):
+        return value
+    return Handle((value.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+
+
+def _cast(original: Method, builder: Any, value: Any, to: Any) -> Any:
+    if to.scalar == tl.bfloat16:
+        return _narrow(_widen(value).data)
+    return original(builder, _widen(value), to)
+
+
+def _float_cast(original: Method, builder: Any, value: Any, to: Any, mode: Any) -> Any:
+    types = value.dtype.scalar, to.scalar
+    rounds = mode != interpreter._ir.ROUNDING_MODE.RTZ
+    if rounds and all(it.primitive_bitwidth > 8 for it in types):
+        return builder.cast_impl(value, to)
+    return original(builder, value, to, mode)
+
+
+def _in_fp32(original: Method, builder: Any, *args: Any) -> Any:
+    if not any(map(_is_bf16, args)):
+        return original(builder, *args)
+    data = original(builder, *map(_widen, args)).data
+    return Handle(data, tl.int1) if data.dtype == bool else _narrow(data)
+
+
+def _dot(
+    original: Method, builder: Any, a: Any, b: Any, total: Any, mode: Any, *rest: Any
+) -> Any:
+    """Round fp32 operands as the matrix units do, so that their error shows here."""
+    if a.dtype.scalar != tl.float32 or mode.name not in ("TF32", "BF16x3"):
+        return original(builder, _widen(a), _widen(b), total, mode, *rest)
+    if mode.name == "TF32":
+        keep = np.uint32(0xFFFFE000)
+        x, y = ((it.data.view(np.uint32) & keep).view(np.float32) for it in (a, b))
+        return Handle(x @ y + total.data, tl.float32)
+    x, y = _round(a.data), _round(b.data)
+    small = _round(a.data - x) @ y + x @ _round(b.data - y)
+    return Handle(np.where(np.isnan(small), 0, small) + x @ y + total.data, tl.float32)
+
+
+def _reduce(original: Method, reduction: Any, operand: Any) -> Any:
+    def retype(tensor: Any, handle: Any) -> Any:
+        block = tensor.type.is_block()
+        kind = tensor.type.with_element_ty(handle.dtype) if block else handle.dtype
+        return tl.tensor(handle, kind)
+
+    if not _is_bf16(getattr(operand, "handle", None)):
+        return original(reduction, operand)
+    result = original(reduction, retype(operand, _widen(operand.handle)))
+    return retype(result, _narrow(result.handle.data))
+
+
+def _scan(_: Method, scan: Any, operands: Any) -> Any:
+    """Scan by doubling, on whole tiles; the original visits each element in Python."""
+    data = [np.moveaxis(it.handle.data, scan.axis, 0).copy() for it in operands]
+
+    def tensors(arrays: list[Any]) -> list[Any]:
+        pairs = zip(arrays, operands, strict=True)
+        return [scan.to_tensor(array, it.dtype) for array, it in pairs]
+
+    for level in range((len(data[0]) - 1).bit_length()):
+        earlier = tensors([np.roll(array, 1 << level, 0) for array in data])
+        combined = scan.combine_fn.fn(*earlier, *tensors(data))
+        combined = combined if isinstance(combined, tuple) else (combined,)
+        for array, it in zip(data, combined, strict=True):
+            array[1 << level :] = it.handle.data[1 << level :]
+    return tensors([np.moveaxis(array, 0, scan.axis) for array in data])
+
+
+def _index(original: Method, tensor: Any, scope: Any) -> None:
+    original(tensor, scope)
+    scope.set_attr(tensor, "__index__", lambda it: int(it.handle.data.item()))
+
+
+def _float_argument(original: Method, arg: Any) -> Any:
+    if isinstance(arg, float):
+        return tl.tensor(Handle(np.array([arg], np.float32), tl.float32), tl.float32)
+    return original(arg)

@@ -1,0 +1,62 @@
+"""A diagonal state-space model, with chunks of the recurrence as matrix products."""
+
+from kernfit.spec import FLOATS, Derived, Dtype, Family, Flag, Input, Knob, Output, Size
+
+CALL = [
+    Dtype("dtype", "of u and y"),
+    Dtype("coefficients", "of A, B and C", (*FLOATS, "complex64"), default="float32"),
+    Dtype("skip_dtype", "of D", default="float32"),
+    Size("batch", "sequences", samples=(2, 18, 1), typical=16, varies=True),
+    Size("H", "heads", samples=(2, 1), typical=1024),
+    Size("N", "states a head", samples=(12, 5, 140), typical=64),
+    Size("L", "steps", samples=(150, 4300, 3), typical=4096, varies=True),
+    Flag("skip", "D is given"),
+    Flag("initial_state", "a state is given"),
+    Flag("final_state", "output_final_state"),
+    Flag("precision", "of fp32 products", ("split", "ieee", "tf32")),
+    Derived("is_complex", "coefficients == complex64"),
+    Derived("state_dtype", "complex64 if coefficients == complex64 else float32"),
+    Input(
+        "u", "batch H L", layouts={"shared": "batch L", "channels_last": "batch L H"}
+    ),
+    Input("A", "H N", "coefficients"),
+    Input("B", "H N", "coefficients"),
+    Input("C", "H N", "coefficients"),
+    Input("D", "H", "skip_dtype", "skip", aligned=False),
+    Input("initial", "batch H N", "state_dtype", "initial_state"),
+]
+PRODUCTS = [
+    # Rounded to 10 bits, as fp16 has, but with the range of fp32.
+    Knob("work", "bfloat16 if dtype == bfloat16 else float32"),
+    Knob(
+        "PRECISION",
+        "None if dtype == bfloat16 else 'tf32' if dtype == float16 "
+        "else 'bf16x3' if precision == 'split' else precision",
+    ),
+    Knob("STATES", "max(16, next_power_of_2(N))"),
+    Knob("CHUNK", "64 if dtype == bfloat16 else 32", (16, 32, 64, 128)),
+    Knob("WARPS", "4", (1, 2, 4, 8)),
+    Knob("STAGES", "3", (1, 2, 3, 4, 5, 6)),
+]
+
+FAMILY = Family(
+    doc="x[t] = A * x[t - 1] + B * u[t];  y[t] = Re(sum(C * x[t])) + D * u[t]",
+    tolerance={"float32": 1e-4, "complex64": 1e-4, "float16": 1e-3, "bfloat16": 1e-2},
+    relaxed={"precision == 'tf32'": 4e-3},
+    declarations=[
+        *CALL,
+        Output("y", "batch H L"),
+        Output("final", "batch H N", "state_dtype", "final_state"),
+        *PRODUCTS,
+        Knob(
+            "SWEEP",
+            "L <= 512 or batch >= 6 and H * cdiv(batch, 16) >= processors",
+            (True, False),
+        ),
+        Knob("REGISTERS", "None", (None, 96, 128, 168)),
+        Knob("SCAN_CHUNK", "64", (32, 64, 128)),
+        Knob("SCAN_CHUNKS", "64", (16, 32, 64, 128)),
+        Knob("SCAN_STATES", "32 if is_complex else 64", (16, 32, 64, 128)),
+        Knob("SCAN_WARPS", "4", (2, 4, 8)),
+    ],
+)

@@ -1,0 +1,83 @@
+"""The entry point of `diag_ssm`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._shared.checks import flag
+from .._shared.operation import Operation
+from .._shared.signature import Arguments, Tensors
+
+REAL = (torch.float32, torch.float16, torch.bfloat16)
+
+
+def diag_ssm(
+    u: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor | None = None,
+    *,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    precision: str = "split",
+) -> Any:
+    """`x[t] = A * x[t - 1] + B * u[t]` and `y[t] = Re(sum(C * x[t])) + D * u[t]`.
+
+    `u` is `[batch, H, L]`, `[H, L]` or `[L]`; `A`, `B` and `C` are `[H, N]`, real or
+    complex. Returns `y`, or `(y, state)` if asked.
+    """
+    y, state = OPERATION(
+        (u, A, B, C, D, initial_state), (output_final_state, precision)
+    )
+    return y if state is None else (y, state)
+
+
+def convert(
+    u: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor | None, state: Tensor | None
+) -> Tensors:
+    """Widen mixed coefficients to one dtype, and the state to its own."""
+    dtypes = {A.dtype, B.dtype, C.dtype}
+    wide = torch.complex64 if torch.complex64 in dtypes else torch.float32
+    if len(dtypes) > 1 and dtypes <= {*REAL, torch.complex64}:
+        A, B, C = A.to(wide), B.to(wide), C.to(wide)
+    if state is not None and state.dtype in REAL:
+        state = state.to(wide)
+    return [u, A, B, C, D, state]
+
+
+def describe(
+    u: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor | None,
+    state: Tensor | None,
+    final_state: bool,
+    precision: str,
+) -> Arguments:
+    if not 1 <= u.ndim <= 3:
+        raise ValueError(
+            f"u has shape {list(u.shape)}; expected [batch, H, L], [H, L] or [L]"
+        )
+    if A.ndim != 2:
+        raise ValueError(f"A has shape {list(A.shape)}; expected [H, N]")
+    (H, N), L = A.shape, u.shape[-1]
+    leading = list(u.shape[:-1]) or [H]
+    if state is not None and list(state.shape) != [*leading, N]:
+        raise ValueError(
+            f"initial_state has shape {list(state.shape)}; expected {[*leading, N]}"
+        )
+    if u.ndim < 3:
+        u = u.detach().expand(1, leading[0], L)
+        state = None if state is None else state.detach()[None]
+    values = {
+        "final_state": flag("output_final_state", final_state),
+        "precision": precision,
+    }
+    shapes = {"y": [*leading, L], "final": [*leading, N]}
+    return Arguments([u, A, B, C, D, state], values, shapes)
+
+
+OPERATION = Operation(__package__, describe, convert)

@@ -1,0 +1,109 @@
+"""Linear attention as one sweep over chunks, with the state held in registers."""
+
+from kernfit.spec import (
+    Derived,
+    Dtype,
+    Family,
+    Flag,
+    Input,
+    Knob,
+    Output,
+    Rule,
+    Scalar,
+    Size,
+)
+
+
+def tiling(whole: str, work: str) -> list[Knob]:
+    """Knobs for sweeps that hold `whole` rows of the state, on operands of `work`."""
+    return [
+        Knob("work", work),
+        Knob(
+            "PRECISION",
+            "None if work != float32 else 'bf16x3' if precision == 'split' else precision",
+        ),
+        Knob("row_bytes", f"max(16, next_power_of_2({whole})) * itemsize(work)"),
+        Knob("room", "max(8192, min(32768, next_power_of_2(shared_memory) // 8))"),
+        Knob(
+            "BLOCK_T",
+            "16 if known(T <= 16) else max(16, min(64, room // row_bytes))",
+            (16, 32, 64, 128),
+        ),
+        Knob(
+            "BLOCK_V", "max(16, min(128, 32768 // row_bytes))", (16, 32, 64, 128, 256)
+        ),
+        Knob("WARPS", "8 if row_bytes * min(BLOCK_V, V) > 16384 else 4", (2, 4, 8)),
+        Knob(
+            "STAGES",
+            "1 if row_bytes > 1024 else 3 if row_bytes < 512 else 2",
+            (1, 2, 3, 4, 5),
+        ),
+        Knob("WAVES", "2 if row_bytes <= 128 else 1", (0, 1, 2, 3, 4)),
+    ]
+
+
+def tokens(name: str, width: str) -> Input:
+    return Input(name, f"B T H {width}", layouts={"head_first": f"B H T {width}"})
+
+
+CALL = [
+    Dtype("dtype", "of q, k, v and the output"),
+    Size("B", "batch", samples=(2, 1), typical=8, varies=True),
+    Size("T", "tokens", samples=(150, 530, 7), typical=4096, varies=True),
+    Size("H", "heads", samples=(2, 1), typical=16),
+    Size("K", "size of a query and a key", samples=(24, 5), typical=128, maximum=512),
+    Size("V", "size of a value", samples=(20, 150), typical=128, maximum=512),
+    Size("edges", "length of cu_seqlens", samples=(5, 2), typical=9, varies=True),
+    Flag("mask", "what a token sees", ("causal", "block")),
+    Flag("chunk_size", "of the block mask and chunk states", (None, 16, 32, 64, 128)),
+    Flag("normalize", "divide by the sum of the scores"),
+    Flag("packed", "cu_seqlens is given"),
+    Flag("initial_state", "a state is given"),
+    Flag("final_state", "output_final_state"),
+    Flag("chunk_states", "output_chunk_states"),
+    Flag("precision", "of fp32 products", ("split", "ieee", "tf32")),
+    Dtype("offsets", "of cu_seqlens", ("int32", "int64")),
+    Scalar("scale", 0.25),
+    Rule(
+        "mask != 'block' or chunk_size != None",
+        "chunk_size is None; mask='block' needs 16, 32, 64 or 128",
+    ),
+    Rule(
+        "not chunk_states or chunk_size != None",
+        "chunk_size is None; output_chunk_states needs 16, 32, 64 or 128",
+    ),
+    Rule(
+        "not (packed and chunk_states)",
+        "cu_seqlens is given; output_chunk_states needs unpacked input",
+    ),
+    Rule("not packed or B == 1", "q has batch size {B}; expected 1 with cu_seqlens"),
+    Rule(
+        "not packed or edges > 0", "cu_seqlens is empty; expected at least one offset"
+    ),
+    Derived("sequences", "edges - 1 if packed else B"),
+    Derived("chunks", "cdiv(T, chunk_size or 64)"),
+    Derived("has_z0", "initial_state and normalize"),
+    Derived("has_z", "final_state and normalize"),
+    tokens("q", "K"),
+    tokens("k", "K"),
+    tokens("v", "V"),
+    Input("initial", "sequences H K V", "float32", "initial_state"),
+    Input("initial_z", "sequences H K", "float32", "has_z0"),
+    Input("cu_seqlens", "edges", "offsets", "packed", aligned=False),
+]
+
+FAMILY = Family(
+    doc="o[t] = scale * q[t] @ (S0 + sum of k[s].T @ v[s])",
+    tolerance={"float32": 1e-4, "float16": 1e-3, "bfloat16": 1e-2},
+    relaxed={"precision == 'tf32'": 4e-3},
+    declarations=[
+        *CALL,
+        Output("o", "B T H V"),
+        Output("s", "sequences H K V", "float32", "final_state"),
+        Output("z", "sequences H K", "float32", "has_z"),
+        Output("states", "B H chunks K V", "float32", "chunk_states"),
+        Output("divisor", "B H T", "float32", "normalize"),
+        *tiling("K", "dtype"),
+        Knob("SKIP_FIRST", "False", (False, True)),
+    ],
+)

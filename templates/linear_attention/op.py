@@ -1,0 +1,113 @@
+"""The entry point of `linear_attention`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._shared.checks import check_offsets, flag, number
+from .._shared.operation import Operation, enabled
+from .._shared.signature import Arguments, Tensors
+
+
+def linear_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor | tuple[Tensor, Tensor] | None = None,
+    output_final_state: bool = False,
+    normalize: bool = False,
+    cu_seqlens: Tensor | None = None,
+    *,
+    mask: str = "causal",
+    chunk_size: int | None = None,
+    output_chunk_states: bool = False,
+    precision: str = "split",
+) -> tuple[Any, ...]:
+    """`o[t] = scale * q[t] @ (S0 + sum of k[s].T @ v[s])` on `[B, T, H, size]` tensors.
+
+    Returns `(o, state)`, and the state before each chunk as well if asked. With
+    `normalize` a state is the pair `(state, z)`.
+    """
+    s0, z0 = _split(initial_state, normalize)
+    if cu_seqlens is not None and enabled("KERNFIT_CHECK"):
+        check_offsets(cu_seqlens, q)
+    o, s, z, states, _ = OPERATION(
+        (q, k, v, s0, z0, cu_seqlens),
+        (
+            scale,
+            output_final_state,
+            normalize,
+            mask,
+            chunk_size,
+            output_chunk_states,
+            precision,
+        ),
+    )
+    state = s if z is None else (s, z)
+    return (o, state) if states is None else (o, state, states)
+
+
+def _split(state: Any, normalize: bool) -> tuple[Tensor | None, Tensor | None]:
+    if state is None:
+        return None, None
+    pair = isinstance(state, tuple | list) and len(state) == 2
+    s0, z0 = state if pair and normalize else (state, None)
+    if not isinstance(s0, Tensor) or not (z0 is None or isinstance(z0, Tensor)):
+        expected = "a pair of tensors, (state, z)" if normalize else "a tensor"
+        raise TypeError(f"initial_state is {type(state).__name__}; expected {expected}")
+    if normalize and z0 is None and s0.ndim == 4:
+        z0 = s0.new_zeros(s0.shape[0], 1, *s0.shape[1:3])
+    return s0, z0
+
+
+def convert(*tensors: Tensor | None) -> Tensors:
+    """States are fp32."""
+    halves = (torch.float16, torch.bfloat16)
+    states = [
+        it.float() if it is not None and it.dtype in halves else it
+        for it in tensors[3:5]
+    ]
+    return [*tensors[:3], *states, tensors[5]]
+
+
+def describe(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    s0: Tensor | None,
+    z0: Tensor | None,
+    cu_seqlens: Tensor | None,
+    scale: float | None,
+    final_state: bool,
+    normalize: bool,
+    mask: str,
+    chunk_size: int | None,
+    chunk_states: bool,
+    precision: str,
+) -> Arguments:
+    if z0 is not None and (z0.ndim != 4 or z0.shape[1] != 1):
+        raise ValueError(
+            f"initial_state's z has shape {list(z0.shape)}; expected [sequences, 1, H, K]"
+        )
+    values = {
+        "final_state": flag("output_final_state", final_state),
+        "normalize": flag("normalize", normalize),
+        "chunk_states": flag("output_chunk_states", chunk_states),
+        "mask": mask,
+        "chunk_size": chunk_size,
+        "precision": precision,
+    }
+    shapes = {}
+    if q.ndim == 4:
+        values["scale"] = (
+            max(q.shape[3], 1) ** -0.5 if scale is None else number("scale", scale)
+        )
+        sequences = q.shape[0] if cu_seqlens is None else cu_seqlens.numel() - 1
+        shapes["z"] = [sequences, 1, *q.shape[2:]]
+    z0 = None if z0 is None else z0.detach().squeeze(1)
+    return Arguments([q, k, v, s0, z0, cu_seqlens], values, shapes)
+
+
+OPERATION = Operation(__package__, describe, convert)

@@ -1,0 +1,68 @@
+"""The entry point of `mul_sum`."""
+
+import operator
+from itertools import zip_longest
+
+import torch
+
+from .._shared.operation import Operation
+from .._shared.signature import Arguments
+
+MOST_DIMS = 6
+
+
+def mul_sum(x0: torch.Tensor, x1: torch.Tensor, dim: int = 1) -> torch.Tensor:
+    """`(x0 * x1).sum(dim)`, with products and sum in fp32 and one rounding."""
+    (y,) = OPERATION((x0, x1), (dim,))
+    assert y is not None
+    if x0.ndim and x1.ndim or x0.ndim == x1.ndim:
+        return y
+    return y.to((x0 if x0.ndim else x1).dtype)  # a scalar promotes nothing
+
+
+def describe(x0: torch.Tensor, x1: torch.Tensor, dim: int) -> Arguments:
+    shape = _broadcast(x0, x1)
+    if isinstance(dim, bool) or not hasattr(dim, "__index__"):
+        raise TypeError(f"dim is {dim!r}; expected an integer")
+    if not -len(shape) <= dim < len(shape):
+        raise ValueError(
+            f"dim is {dim}; expected {-len(shape)} to {len(shape) - 1} for shape {shape}"
+        )
+    dim = operator.index(dim) % len(shape)
+    views = [_canonical(x.detach().expand(shape), dim) for x in (x0, x1)]
+    return Arguments(views, shapes={"y": shape[:dim] + shape[dim + 1 :]})
+
+
+def _broadcast(x0: torch.Tensor, x1: torch.Tensor) -> list[int]:
+    for name, x in (("x0", x0), ("x1", x1)):
+        if x.ndim > MOST_DIMS:
+            raise ValueError(
+                f"{name} has {x.ndim} dimensions; expected at most {MOST_DIMS}"
+            )
+    shape: list[int] = []
+    for a, b in zip_longest(reversed(x0.shape), reversed(x1.shape), fillvalue=1):
+        if a != 1 and b != 1 and a != b:
+            raise ValueError(
+                f"x1 has shape {list(x1.shape)}; expected one that broadcasts "
+                f"with x0's, {list(x0.shape)}"
+            )
+        shape.insert(0, b if a == 1 else a)
+    return shape or [1]
+
+
+def slots(ndim: int, dim: int) -> list[int | None]:
+    """Which dimension is outer, middle, batch, terms, rows and cols, if any."""
+    before: list[int | None] = [*range(dim)]
+    after: list[int | None] = [*range(dim + 1, ndim)]
+    padding = min(max(2 - len(after), 0), MOST_DIMS - ndim)
+    kept = [*[None] * 5, *before, *[None] * padding, *after][-5:]
+    return [*kept[:3], dim, *kept[3:]]
+
+
+def _canonical(x: torch.Tensor, dim: int) -> torch.Tensor:
+    order = slots(x.ndim, dim)
+    present = x.permute([it for it in order if it is not None])
+    return present[tuple(None if it is None else slice(None) for it in order)]
+
+
+OPERATION = Operation(__package__, describe)

@@ -1,0 +1,64 @@
+"""All terms together are two products, through a hidden width of 2 * terms * rank."""
+
+from kernfit.spec import Derived, Dtype, Family, Flag, Input, Knob, Output, Size
+
+CALL = [
+    Dtype("dtype", "of x, its factors and the result"),
+    Dtype("bias_dtype", "of the bias", default="dtype"),
+    Size(
+        "rows",
+        "all leading dimensions of x",
+        samples=(150, 3, 520),
+        typical=8192,
+        varies=True,
+    ),
+    Size("inputs", "in_features", samples=(100, 1100), typical=4096),
+    Size("outputs", "out_features", samples=(150, 1000), typical=4096),
+    Size("terms", "L, the number of terms", samples=(2, 3), typical=2),
+    Size("rank", "of each term", samples=(12, 50), typical=32),
+    Flag("has_bias", "a bias is given", (True, False)),
+    Flag("precision", "of fp32 products", ("split", "ieee", "tf32")),
+    Derived("width", "2 * terms * rank"),
+    Input("x", "rows inputs"),
+    Input("S1s", "terms inputs rank"),
+    Input("S2s", "terms rank outputs"),
+    Input("U1s", "terms rank outputs"),
+    Input("U2s", "terms inputs rank"),
+    Input("bias", "outputs", "bias_dtype", "has_bias"),
+]
+TILES = (16, 32, 64, 128, 256)
+KNOBS = [
+    Knob("work", "dtype"),
+    Knob(
+        "PRECISION",
+        "None if work != float32 else 'bf16x3' if precision == 'split' else precision",
+    ),
+    Knob("few", "ceiling(rows) <= 64"),
+    Knob("narrow", "work != float32 and terms * rank <= 128"),
+    Knob(
+        "FUSED",
+        "narrow and (inputs + outputs <= 2048 or rows >= 48 * processors)",
+        (True, False),
+    ),
+    Knob("BLOCK_M", "16 if ceiling(rows) <= 16 else 64 if few else 128", TILES),
+    Knob("BLOCK_W", "64 if few else 128", TILES),
+    Knob(
+        "BLOCK_I",
+        "128 if few and work != float32 else 32 if work == float32 else 64",
+        TILES,
+    ),
+    Knob("BLOCK_O", "64 if few else 128", TILES),
+    Knob("WARPS", "4 if few else 8", (2, 4, 8)),
+    Knob("STAGES", "3 if work == float32 else 4", (2, 3, 4, 5, 6)),
+    Knob("UP_DEPTH", "32 if work == float32 else 128 if few else 64", TILES),
+    Knob("UP_WARPS", "4 if few else 8", (2, 4, 8)),
+    Knob("UP_STAGES", "3", (1, 2, 3, 4)),
+    Knob("WAVES", "1", (1, 2, 4)),
+]
+
+FAMILY = Family(
+    doc="the mean of x @ S1s[l] @ U1s[l] and x @ U2s[l] @ S2s[l], plus a bias",
+    tolerance={"float32": 2e-5, "float16": 1e-3, "bfloat16": 1e-2},
+    relaxed={"precision == 'tf32'": 4e-3},
+    declarations=[*CALL, Output("y", "rows outputs"), *KNOBS],
+)
