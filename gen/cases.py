@@ -18,10 +18,14 @@ _NAMES = vars(arithmetic) | {it: it for it in arithmetic.ITEMSIZES}
 
 @dataclass(frozen=True)
 class Case:
-    """`style` is for the strides and alignments that are left open."""
+    """`style` is for the strides and alignments that are left open.
+
+    `subset` seeds a choice of the gradients to ask for and to pass; 0 is all of them.
+    """
 
     values: Mapping[str, Any]
     style: str = "dense"
+    subset: int = 0
 
     def describe(self, assumptions: Assumptions) -> str:
         free = (
@@ -43,6 +47,7 @@ def completed(family: Family, values: Mapping[str, Any]) -> Values:
     """With the scalars and the derived values."""
     result = {it.name: it.default for it in family.all(Scalar)} | dict(values)
     for derived in family.all(Derived):
+        result.setdefault(derived.name, False)  # some narrow a switch of their name
         result[derived.name] = evaluate(derived.expression, result)
     return result
 
@@ -96,7 +101,11 @@ def plain_cases(family: Family, assumptions: Assumptions) -> list[Case]:
         row = rows[index % len(rows)]
         values = {name: it[index % len(it)] for name, it in table.items()} | row
         if valid := nearest_valid(family, assumptions, values, list(row)):
-            cases.append(Case(valid, STYLES[(index + index // 3) % len(STYLES)]))
+            cases.append(
+                Case(
+                    valid, STYLES[(index + index // 3) % len(STYLES)], index % 2 * index
+                )
+            )
     return cases
 
 

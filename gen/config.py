@@ -104,14 +104,18 @@ def parse_config(text: str, path: Path) -> Config:
             raise UserError(f"{entry.place}: `families` leaves {entry.source.name} out")
 
     warnings: list[str] = []
+    sources = [
+        it for family in families.values() for it in (family, family.backward) if it
+    ]
+    requested = [variant for entry in entries for variant in entry.variants()]
     variants = {
-        source: _variants(
-            source, [it for it in entries if it.source is source], warnings
+        source: _ordered(
+            source, [it for it in requested if it.source is source], warnings
         )
-        for name, source in families.items()
-        if name in wanted
+        for source in sources
+        if source.folder.name in wanted
     }
-    return Config(path, out, targets, list(families.values()), variants, warnings)
+    return Config(path, out, targets, sources, variants, warnings)
 
 
 def _document(text: str, path: Path) -> dict[str, Any]:
@@ -179,18 +183,17 @@ def _out(value: object, folder: Path) -> Path:
     )
 
 
-def _variants(
-    source: Source, entries: list[Entry], warnings: list[str]
+def _ordered(
+    source: Source, requested: list[Variant], warnings: list[str]
 ) -> list[Variant]:
     found: dict[str, Variant] = {}
-    for entry in entries:
-        for variant in entry.variants():
-            first = found.setdefault(variant.name, variant)
-            assert first.assumptions == variant.assumptions, variant.label
-            if first.entry != variant.entry:
-                warnings.append(f"{variant.entry}: {variant.name} is requested again")
-            if variant.dispatched and not first.dispatched:
-                found[variant.name] = replace(first, dispatched=True)
+    for variant in requested:
+        first = found.setdefault(variant.name, variant)
+        assert first.assumptions == variant.assumptions, variant.label
+        if first.entry != variant.entry and not source.is_backward:
+            warnings.append(f"{variant.entry}: {variant.name} is requested again")
+        if variant.dispatched and not first.dispatched:
+            found[variant.name] = replace(first, dispatched=True)
     variants = dispatch_order([*found.values(), Variant(source, GENERIC)])
     warnings += [
         f"{loser.entry}: {loser.name} can never win, as {winner.name} takes all its calls"

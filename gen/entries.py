@@ -6,6 +6,7 @@ import itertools
 import keyword
 import math
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from kernfit import layouts
@@ -30,7 +31,7 @@ from kernfit.templates._shared.assumptions import Assumption, AtMost, MultipleOf
 from kernfit.variants import GENERIC, Variant, known_values, may_be_given, parsed
 
 Key = tuple[str, ...]
-SWITCHES = ("index_bits", "dispatch")
+SWITCHES = ("index_bits", "dispatch", "backward", "sample")
 LONGEST_NAME = 72
 
 
@@ -58,8 +59,33 @@ class Entry:
             "strides": {name: dict.fromkeys(it.dims) for name, it in inputs.items()},
             "knobs": {it.name: None for it in family.all(Knob) if it.choices},
         }
+        if source.backward:
+            tree["backward_knobs"] = {
+                it.name: None for it in source.backward.spec.all(Knob) if it.choices
+            }
+        self.samples: list[dict[str, Value]] = []
         with at(place):
             self._read(table, tree, ())
+
+    def _read_samples(self, value: Any) -> None:
+        for table in value if isinstance(value, list) else [value]:
+            if not isinstance(table, Mapping):
+                raise UserError(
+                    f"{quoted(table)} is not valid; expected a table of sizes"
+                )
+            sample: dict[str, Value] = {}
+            for key, it in table.items():
+                axis = lookup(key, self.source.spec.axes, "axis")
+                if not axis.choices and whole(it) is None:
+                    raise UserError(
+                        f"{axis.name} is {quoted(it)}; expected a whole number"
+                    )
+                sample[axis.name] = (
+                    choice(it, axis.choices)
+                    if axis.choices
+                    else bounded(whole(it) or 0, 1)
+                )
+            self.samples.append(sample)
 
     def _read(
         self, table: Mapping[str, Any], tree: Mapping[str, Any], path: Key
@@ -68,7 +94,10 @@ class Entry:
         for written, value in table.items():
             key = (*path, named(written, tree, what))
             dotted, branch = ".".join(key), tree[key[-1]]
-            if isinstance(value, Mapping) and branch is not None:
+            if dotted == "sample":
+                with at(dotted):
+                    self._read_samples(value)
+            elif isinstance(value, Mapping) and branch is not None:
                 self._read(value, branch, key)
             elif branch is not None and dotted not in ("layout", "align"):
                 example = f"{dotted}.{next(iter(branch), 'name')}"
@@ -91,8 +120,8 @@ class Entry:
         for values in itertools.product(*self.options.values()):
             with at(self.place):
                 settings = dict(zip(self.options, values, strict=True))
-                variant = _Request(self.source, settings).variant(self.place)
-            yield variant
+                variants = _Request(self.source, settings).variants(self.place)
+            yield from (replace(it, samples=self.samples) for it in variants)
 
 
 class _Request:
@@ -104,7 +133,8 @@ class _Request:
         self.words: list[str] = []
         self.rank = 0
 
-    def variant(self, place: str) -> Variant:
+    def variants(self, place: str) -> list[Variant]:
+        """The forward variant, and if asked for, the backward one for the same calls."""
         for axis in self.family.axes.values():
             with at(axis.name):
                 self._assume_axis(axis)
@@ -148,22 +178,26 @@ class _Request:
         else:
             self.words.append("index64")
 
-        knobs = {
-            it.name: self._choice(("knobs", it.name), it.choices)
-            for it in self.family.all(Knob)
-            if ("knobs", it.name) in self.settings
-        }
-        self.words += [_spell(name, value, True) for name, value in knobs.items()]
         dispatched = bool(self._choice(("dispatch",), (True, False)))
-        return Variant(
-            self.source,
-            self._name(),
-            self.assumptions,
-            self.rank,
-            knobs,
-            dispatched,
-            place,
-        )
+        passes = {"knobs": self.source}
+        if self._choice(("backward",), (False, True)):
+            if not self.source.backward:
+                raise UserError(f"backward: {self.source.name} declares no gradients")
+            passes["backward_knobs"] = self.source.backward
+        variants = []
+        for key, source in passes.items():
+            knobs = {
+                it.name: self._choice((key, it.name), it.choices)
+                for it in source.spec.all(Knob)
+                if (key, it.name) in self.settings
+            }
+            name = _name([*self.words, *(_spell(*it, True) for it in knobs.items())])
+            variants.append(
+                Variant(
+                    source, name, self.assumptions, self.rank, knobs, dispatched, place
+                )
+            )
+        return variants
 
     def _choice(self, key: Key, choices: tuple[Value, ...]) -> Value:
         with at(".".join(key)):
@@ -281,14 +315,13 @@ class _Request:
         if unusual:
             self.words.append(_digest(unusual))
 
-    def _name(self) -> str:
-        name = word("_".join(self.words))
-        if len(name) > LONGEST_NAME:
-            name = f"{name[: LONGEST_NAME - 9].rstrip('_')}_{_digest(name)}"
-        taken = name in (GENERIC, "table", "op", "nn") or keyword.iskeyword(name)
-        return (
-            f"with_{name or 'defaults'}" if taken or not name.isidentifier() else name
-        )
+
+def _name(words: list[str]) -> str:
+    name = word("_".join(words))
+    if len(name) > LONGEST_NAME:
+        name = f"{name[: LONGEST_NAME - 9].rstrip('_')}_{_digest(name)}"
+    taken = name in (GENERIC, "table", "op", "nn") or keyword.iskeyword(name)
+    return f"with_{name or 'defaults'}" if taken or not name.isidentifier() else name
 
 
 def _axes_of(tensors: list[Input]) -> set[str]:

@@ -4,20 +4,32 @@ import importlib.util
 import keyword
 import re
 import traceback
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import ModuleType
 
 from kernfit import templates
 from kernfit.errors import UserError
-from kernfit.spec import Derived, Dtype, Family, Flag, Output, Size, Tensor
+from kernfit.spec import (
+    Backward,
+    Derived,
+    Dtype,
+    Family,
+    Flag,
+    Given,
+    Input,
+    Knob,
+    Output,
+    Size,
+    Switch,
+    Tensor,
+)
 from kernfit.templates._shared.arithmetic import ITEMSIZES
 
 BUILT_IN = Path(templates.__file__).parent
 SHARED = BUILT_IN / "_shared"
 # Modules of every package, names in its `ops`, and top-level keys of a config.
-RESERVED = ("compat", "nn", "ops", "explain", "force", "warmup")
-RESERVED += ("families", "format", "out", "targets")  # type: ignore[assignment]
+RESERVED = "compat nn ops explain force warmup families format out targets".split()
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +40,11 @@ class Source:
     folder: Path
     spec: Family
     template: str = "kernels.py.jinja"
+    backward: "Source | None" = None
+
+    @property
+    def is_backward(self) -> bool:
+        return self.name != self.folder.name
 
 
 def check_name(name: str) -> None:
@@ -36,7 +53,7 @@ def check_name(name: str) -> None:
             f"{name!r} cannot name a family: use up to 40 lower-case letters, digits "
             "and underscores, starting with a letter, and no Python keyword"
         )
-    if name in RESERVED:
+    if name in RESERVED or name.endswith("_backward"):
         raise UserError(f"{name!r} cannot name a family: kernfit uses that name itself")
 
 
@@ -73,11 +90,44 @@ def _load(folder: Path) -> Source:
         check_name(folder.name)
     except UserError as problem:
         raise UserError(f"{folder}: {problem}") from None
-    family = getattr(run_file(path), "FAMILY", None)
+    module = run_file(path)
+    family, gradients = getattr(module, "FAMILY", None), getattr(
+        module, "BACKWARD", None
+    )
     if not isinstance(family, Family):
         raise UserError(f"{path}: expected FAMILY = kernfit.spec.Family(...)")
+    if not isinstance(gradients, Backward | None):
+        raise UserError(f"{path}: expected BACKWARD = kernfit.spec.Backward(...)")
     _check(family, path)
-    return Source(folder.name, folder, family)
+    backward = None
+    if gradients:
+        spec = _backward(family, gradients)
+        _check(spec, path)
+        backward = Source(f"{folder.name}_backward", folder, spec, "backward.py.jinja")
+    return Source(folder.name, folder, family, backward=backward)
+
+
+def _backward(family: Family, gradients: Backward) -> Family:
+    """The family whose outputs are the gradients of this one's inputs."""
+    items = [
+        it for it in family.declarations if not isinstance(it, Output | Knob | Switch)
+    ]
+    for index, y in enumerate(family.all(Output)):
+        if y.name in gradients.saved:
+            items.append(Given(y.name, y.shape, y.dtype, gradients.saved[y.name]))
+        if y.public:
+            has = f"has_d_{y.name}"
+            items.append(Derived(has, f"{y.when} and {has}") if y.when else Switch(has))
+            items.append(Given(f"d_{y.name}", y.shape, y.dtype, has if index else None))
+    for x in family.all(Input):
+        dtype = family.axes.get(x.dtype)
+        if not str(dtype.choices[0] if dtype else x.dtype).startswith("int"):
+            needs = f"needs_{x.name}"
+            items.append(
+                Derived(needs, f"{x.when} and {needs}") if x.when else Switch(needs)
+            )
+            items.append(Output(f"d_{x.name}", x.shape, x.dtype, needs))
+    return replace(family, declarations=[*items, *gradients.declarations])
 
 
 def _check(family: Family, path: Path) -> None:
@@ -89,7 +139,7 @@ def _check(family: Family, path: Path) -> None:
             raise UserError(f"{path}: {name!r} is not a Python name")
     if not family.all(Output):
         raise UserError(f"{path}: the family declares no Output")
-    derived = {it.name for it in family.all(Derived)}
+    derived = {it.name for it in (*family.all(Derived), *family.all(Switch))}
     for tensor in family.all(Tensor):
         uses = [(Size, dim) for dim in tensor.dims]
         for kind, name in [*uses, (Dtype, tensor.dtype), (Flag, tensor.when)]:

@@ -53,9 +53,19 @@ def axes_table(source: Source) -> Table:
         "align.TENSOR", "16, any", "16; any if small", "bytes of its address"
     )
     result.add_row("index_bits", "32, 64", "32", "width of offsets")
+    if source.backward:
+        result.add_row(
+            "backward", "true, false", "false", "also cut the gradients' kernels"
+        )
+    result.add_row(
+        "sample.AXIS", "a value", "a typical one", "what `tune` and `bench` run"
+    )
     result.add_row("dispatch", "true, false", "true", "false: runs only when forced")
-    for knob in family.all(Knob):
-        if knob.choices:
-            values = ", ".join(map(spelled, knob.choices))
-            result.add_row(f"knobs.{knob.name}", values, "by heuristic", "speed only")
+    for key, owner in (("knobs", source), ("backward_knobs", source.backward)):
+        for knob in owner.spec.all(Knob) if owner else ():
+            if knob.choices:
+                values = ", ".join(map(spelled, knob.choices))
+                result.add_row(
+                    f"{key}.{knob.name}", values, "by heuristic", "speed only"
+                )
     return result

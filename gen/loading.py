@@ -8,6 +8,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from kernfit.families import Source
+
 
 class Package:
     def __init__(self, folder: Path) -> None:
@@ -25,6 +27,12 @@ class Package:
 
     def runtime(self, name: str) -> Any:
         return self.module(f"_shared.{name}")
+
+    def dispatcher(self, source: Source) -> Any:
+        operation = self.module(f"{source.folder.name}.op").OPERATION
+        return (
+            operation.backward.dispatcher if source.is_backward else operation.forward
+        )
 
     def function(self, family: str) -> Any:
         return getattr(self.module(f"{family}.op"), family)

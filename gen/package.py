@@ -33,7 +33,7 @@ def build_package(config: Config) -> dict[str, str]:
         for variant in variants:
             jobs[f"{source.name}/{variant.name}.py"] = partial(render_variant, variant)
         jobs[f"{source.name}/table.py"] = partial(render_table, source, variants, {})
-    jobs |= _surface(list(config.variants))
+    jobs |= _surface([it for it in config.variants if not it.is_backward])
     for path in sorted(files.keys() & jobs.keys()):
         raise UserError(f"a family's own file has the name of a generated one: {path}")
     return files | dict(zip(jobs, _in_parallel(list(jobs.values())), strict=True))
@@ -49,9 +49,8 @@ def _copy(path: Path) -> str:
 
 
 def _modules(source: Source) -> list[Path]:
-    return [
-        it for it in sorted(source.folder.glob("*.py")) if it.name not in NOT_COPIED
-    ]
+    files = [] if source.is_backward else sorted(source.folder.glob("*.py"))
+    return [it for it in files if it.name not in NOT_COPIED]
 
 
 def _exports(path: Path) -> list[str]:

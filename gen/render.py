@@ -7,7 +7,19 @@ from collections.abc import Mapping
 from kernfit import jinja
 from kernfit.errors import UserError
 from kernfit.formatting import WIDTH
-from kernfit.spec import Derived, Dtype, Flag, Input, Knob, Scalar, Size, Tensor, Value
+from kernfit.spec import (
+    Derived,
+    DerivedSize,
+    Dtype,
+    Flag,
+    Input,
+    Knob,
+    Scalar,
+    Size,
+    Switch,
+    Tensor,
+    Value,
+)
 from kernfit.specialize import syntax
 from kernfit.specialize.algebra import product
 from kernfit.specialize.flow import fold_block
@@ -110,17 +122,18 @@ def _context(variant: Variant, scope: Scope) -> dict[str, object]:
 
 def _interface(variant: Variant) -> Interface:
     family = variant.source.spec
-    inputs, tensors = family.all(Input), family.all(Tensor)
-    dims = {dim for it in tensors for dim in it.dims}
+    inputs = family.all(Input)
     names = [
         it.name
-        for kind in (Tensor, Scalar, Size, Derived, Dtype, Flag)
+        for kind in (Tensor, Scalar, Size, Derived, Dtype, Flag, Switch)
         for it in family.all(kind)  # type: ignore[attr-defined]
     ]
     names += [stride for it in inputs for stride in _strides(it)]
     constexprs = {it.name for it in family.axes.values() if it.choices}
-    constexprs |= {it.name for it in family.all(Derived)} - dims
-    constexprs |= {it.name for it in family.all(Knob)}
+    constexprs |= {
+        it.name for it in family.all(Derived) if not isinstance(it, DerivedSize)
+    }
+    constexprs |= {it.name for it in (*family.all(Knob), *family.all(Switch))}
     unaligned = [
         it.name for it in inputs if f"{it.name}_aligned" not in variant.assumptions
     ]

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
@@ -32,12 +33,10 @@ def offsets(edges: int, length: int) -> Tensor:
 
 
 @functools.cache
-def reference_of(source: Source) -> ModuleType:
-    module = run_file(source.folder / "reference.py")
+def reference_of(folder: Path) -> ModuleType:
+    module = run_file(folder / "reference.py")
     if not hasattr(module, "reference"):
-        raise UserError(
-            f"{source.folder / 'reference.py'}: expected a function `reference`"
-        )
+        raise UserError(f"{folder / 'reference.py'}: expected a function `reference`")
     return module
 
 
@@ -75,7 +74,7 @@ def make_arguments(
     source: Source, assumptions: Assumptions, case: Case, device: str, seed: int = 0
 ) -> dict[str, Any]:
     """Keyword arguments for the operation. What lies between elements is NaN."""
-    family, module = source.spec, reference_of(source)
+    family, module = source.spec, reference_of(source.folder)
     values = completed(family, case.values)
     known = SimpleNamespace(**values)
     with torch.random.fork_rng([] if device != "cuda" else None), torch.device(device):

@@ -69,10 +69,25 @@ class Scalar:
 
 @dataclass(frozen=True)
 class Derived:
-    """A size, dtype or flag that follows from the axes."""
+    """A dtype or flag that follows from the axes: a `tl.constexpr` where it is open."""
 
     name: str
     expression: str
+
+
+@dataclass(frozen=True)
+class DerivedSize(Derived):
+    """A size that follows from the axes."""
+
+
+@dataclass(frozen=True)
+class Switch:
+    """A flag that the runtime sets at each call, and that no variant fixes.
+
+    A family may declare `saving`, which is true when gradients will be asked for.
+    """
+
+    name: str
 
 
 @dataclass(frozen=True)
@@ -111,7 +126,17 @@ class Input(Tensor):
 
 @dataclass(frozen=True)
 class Output(Tensor):
-    """A contiguous tensor that kernels write whole."""
+    """A contiguous tensor that kernels write whole.
+
+    One that is not `public` is there only for the gradients.
+    """
+
+    public: bool = True
+
+
+@dataclass(frozen=True)
+class Given(Tensor):
+    """A contiguous tensor that the gradients' kernels read."""
 
 
 @dataclass(frozen=True)
@@ -128,7 +153,7 @@ class Knob:
 
 
 Axis = Size | Dtype | Flag
-Declaration = Axis | Scalar | Derived | Rule | Tensor | Knob
+Declaration = Axis | Scalar | Switch | Derived | Rule | Tensor | Knob
 
 
 @dataclass(frozen=True)
@@ -150,3 +175,17 @@ class Family:
     @property
     def axes(self) -> dict[str, Axis]:
         return {item.name: item for item in self.declarations if isinstance(item, Axis)}
+
+
+@dataclass(frozen=True)
+class Backward:
+    """The gradients of a family, as `BACKWARD` in its `family.py`.
+
+    Their template sees the family's axes and inputs, and besides those: `d_x` for each
+    floating input `x`, to write if `needs_x`; `d_y` for each public output `y`, to read
+    if `has_d_y`, which for the first always holds; and the outputs that are `saved`,
+    each if the flag beside its name holds.
+    """
+
+    declarations: Sequence[Derived | Knob] = ()
+    saved: Mapping[str, str | None] = field(default_factory=dict)

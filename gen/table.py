@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from kernfit.families import Source
 from kernfit.formatting import formatted
-from kernfit.spec import Derived, Input, Output, Rule, Size, Tensor
+from kernfit.spec import Derived, Given, Input, Output, Rule, Size, Tensor
 from kernfit.specialize.nodes import expression
 from kernfit.templates._shared.arithmetic import ITEMSIZES
 from kernfit.templates._shared.assumptions import Loose
@@ -35,6 +35,8 @@ def render_table(
         f"derived={formulas({it.name: it.expression for it in family.all(Derived)})},"
         f"rules={formulas({it.message: it.expression for it in family.all(Rule)})},"
     )
+    if given := family.all(Given):
+        signature += f"given={operands(given)},"
     kinds = {
         type(it).__name__
         for variant in variants
@@ -44,8 +46,8 @@ def render_table(
     imports = {
         "arithmetic": used,
         "assumptions": kinds,
-        "dispatch": {"Variant"},
         "signature": {"Operand", "Signature"},
+        "variants": {"Variant"},
     }
     head = "\n".join([
         f'"""The signature of {source.name}, and its variants in dispatch order."""\n',

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from kernfit.families import Source
 from kernfit.spec import Derived, Family, Input, Value
 from kernfit.specialize.fold import fold
-from kernfit.specialize.nodes import expression, literal, value_of
+from kernfit.specialize.nodes import expression, literal, name, same, value_of
 from kernfit.specialize.scope import Scope
 from kernfit.templates._shared.assumptions import (
     Assumption,
@@ -27,7 +27,8 @@ parsed = functools.cache(expression)
 class Variant:
     """`rank` counts the assumptions, with those that hold trivially and are left out.
 
-    `knobs` are the ones that the config sets. `entry` says where it was requested.
+    `knobs` are the ones that the config sets. `entry` says where it was requested, and
+    `samples` are the values of open axes to tune it on.
     """
 
     source: Source
@@ -37,6 +38,7 @@ class Variant:
     knobs: Mapping[str, Value] = field(default_factory=dict)
     dispatched: bool = True
     entry: str = ""
+    samples: Sequence[Mapping[str, Value]] = ()
 
     @property
     def generic(self) -> bool:
@@ -66,7 +68,9 @@ def known_values(family: Family, assumptions: Assumptions) -> Scope:
     scope.bound["index_bits"] = literal(scope.index_bits)
     for derived in family.all(Derived):
         value = fold(parsed(derived.expression), scope)
-        if isinstance(value, ast.Constant | ast.Name):
+        if isinstance(value, ast.Constant | ast.Name) and not same(
+            value, name(derived.name)
+        ):
             scope.bound[derived.name] = value
     return scope
 

@@ -3,6 +3,7 @@
 import ast
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 
 from kernfit.specialize.access import Access
 from kernfit.specialize.algebra import binary
@@ -58,7 +59,7 @@ def _statement(statement: ast.stmt, scope: Scope) -> list[ast.stmt]:
         case ast.Assign([ast.Name(target)], value):
             if callee(value) == "scratch":  # the resolver needs its name
                 vars(value)["target"] = target
-            return _assign(target, fold(value, scope), scope)
+            return _rename(target, fold(value, scope), scope)
         case ast.Assign([ast.Tuple(targets) as target], value):
             return _unpack(target, targets, fold(value, scope), scope)
         case ast.AugAssign(ast.Name(target), op, value):
@@ -79,6 +80,23 @@ def _statement(statement: ast.stmt, scope: Scope) -> list[ast.stmt]:
             return []
     line = ast.unparse(statement).split("\n")[0]
     raise TemplateFault(f"templates cannot hold this kind of statement: {line}", line)
+
+
+def _rename(target: str, value: ast.expr, scope: Scope) -> list[ast.stmt]:
+    """An assignment, which may give a tensor, or one of two alike, another name."""
+    match value:
+        case ast.Name(tensor) if tensor in scope.tensors:
+            scope.tensors[target] = scope.tensors[tensor]
+            return []
+        case ast.IfExp(_, ast.Name(a), ast.Name(b)) if {a, b} <= scope.tensors.keys():
+            first, second = scope.tensors[a], scope.tensors[b]
+            if not all(map(same, first.strides, second.strides)):
+                raise TemplateFault(
+                    f"{a} and {b} differ in their strides", f"{target} ="
+                )
+            dtype = first.dtype if same(first.dtype, second.dtype) else None
+            scope.tensors[target] = replace(first, pointer=target, dtype=dtype)
+    return _assign(target, value, scope)
 
 
 def _assign(target: str, value: ast.expr, scope: Scope) -> list[ast.stmt]:

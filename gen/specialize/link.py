@@ -285,7 +285,7 @@ class Linker:
 def _tensor(node: ast.expr, scope: Scope) -> TensorRef | None:
     """The tensor that `x` or `x.T` (its last two dimensions swapped) names, if any."""
     match node:
-        case ast.Name(identifier) if identifier not in scope.bound:
+        case ast.Name(identifier):
             return scope.tensors.get(identifier)
         case ast.Attribute(inner, "T") if tensor := _tensor(inner, scope):
             sizes, strides = (

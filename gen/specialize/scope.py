@@ -18,7 +18,7 @@ class TensorRef:
     pointer: str
     sizes: tuple[ast.expr, ...]
     strides: tuple[ast.expr, ...]
-    dtype: ast.expr
+    dtype: ast.expr | None
 
 
 @dataclass(frozen=True)

@@ -24,17 +24,18 @@ def check_guards(subject: Subject, report: Report) -> None:
         for it in family.all(Size)
     }
     base = nearest_valid(family, subject.assumptions, {**first, **roomy}) or dict(first)
-    operation, call = subject.call(Case(base))
-    row = next(it for it in operation.variants if it.name == subject.variant.name)
+    valid = subject.facts(Case(base), subject.assumptions)
+    rows = subject.package.dispatcher(subject.source).variants
+    row = next(it for it in rows if it.name == subject.variant.name)
     guard = subject.package.runtime("assumptions").broken
 
     kinds_run = set()
     for fact in subject.assumptions:
         values = _wrong_values(subject, fact, completed(family, base))
-        facts = {**call.facts, fact: values[0]}
+        facts = {**valid, fact: values[0]}
         for case, assumptions in _violations(subject, fact, values, base):
             try:
-                real = subject.call(case, assumptions)[1].facts
+                real = subject.facts(case, assumptions)
             except (TypeError, ValueError):
                 continue  # not a valid call
             if broken(subject.assumptions, real) == [fact]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from kernfit.cases import Case
 from kernfit.loading import load_package
-from kernfit.sampling import make_arguments
+from kernfit.trial import Trial
 from kernfit.variants import Assumptions
 from kernfit.verify.jobs import Job
 
@@ -16,34 +16,23 @@ class Subject:
         self.job, self.variant, self.tuned = job, row.variant, row.tuned
         self.source, self.assumptions = row.variant.source, row.variant.assumptions
         self.package = load_package(job.out)
-        self.function = self.package.function(self.source.name)
         self.device = "cpu" if self.package.runtime("card").INTERPRETED else "cuda"
-
-    def module(self, architecture: str) -> str:
-        return f"{self.source.name}.{self.tuned.get(architecture, self.variant.name)}"
 
     def card(self, architecture: str, processors: int, shared_memory: int) -> Any:
         return self.package.runtime("card").Card(
             architecture, processors, shared_memory
         )
 
-    def call(
-        self, case: Case, assumptions: Assumptions | None = None
-    ) -> tuple[Any, Any]:
-        """The operation and its view of a call, made on tensors that hold no data."""
-        assumptions = self.assumptions if assumptions is None else assumptions
-        arguments = make_arguments(self.source, assumptions, case, "meta")
-        return self.package.runtime("explain").call_of(self.function, **arguments)  # type: ignore[no-any-return]
+    def facts(self, case: Case, assumptions: Assumptions) -> Any:
+        """What the package makes of a call, on tensors that hold no data."""
+        trial = Trial(self.package, self.source, assumptions, case, "meta")
+        call_of = self.package.runtime("explain").call_of
+        return call_of(trial.function, **trial.arguments)[1].facts
 
     def planner(self, case: Case) -> Callable[[Any], Any]:
         """A function from a card to this variant's plan for the case."""
-        operation, call = self.call(case)
-
-        def plan(card: Any) -> Any:
-            launch = self.package.module(self.module(card.architecture)).launch
-            return operation.plan(launch, call, card)
-
-        return plan
+        trial = Trial(self.package, self.source, self.assumptions, case, "meta")
+        return lambda card: trial.run(self.variant.name, card).runner.plan
 
 
 def paths(launches: Iterable[Any]) -> set[tuple[Any, ...]]:

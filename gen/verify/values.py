@@ -4,12 +4,11 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from kernfit import sampling
 from kernfit.cases import Case, size_cases
 from kernfit.spec import Size
+from kernfit.trial import Trial
 from kernfit.variants import Assumptions
 from kernfit.verify.jobs import Report
-from kernfit.verify.running import Runner
 from kernfit.verify.subject import Subject, paths
 
 # Launch code picks its algorithm by how full the card would be, so both are tried.
@@ -65,49 +64,30 @@ def run_case(
     forced: bool,
 ) -> None:
     """Forced, the subject must be what runs; otherwise it must not."""
-    source, steering = subject.source, subject.package.runtime("steering")
     where = f"with {case.describe(subject.assumptions)}"
-    arguments = sampling.make_arguments(source, assumptions, case, subject.device)
-    runner = Runner(subject.package)
-    choice = {source.name: subject.variant.name} if forced else {}
+    trial = Trial(subject.package, subject.source, assumptions, case, subject.device)
+    name = subject.variant.name
     try:
-        with steering.steered(steering.Steering(choice, backend=runner, card=card)):
-            results = subject.function(**arguments)
+        outcome = trial.run(name if forced else None, card)
     except Exception as problem:
         if "CUDA error" in str(problem):
             raise  # this process's context is gone
-        if "does not fit" in str(problem) and not subject.variant.generic:
+        unfit = isinstance(problem, subject.package.runtime("plan").DoesNotFit)
+        if unfit and not subject.variant.generic:
             report.notes.append("too large for this card, where it is never chosen")
         else:
             report.problems.append(f"{where}: {root_cause(problem)}")
         return
     report.calls += 1
-    if (subject.module(card.architecture) in runner.modules) != forced:
-        report.problems.append(f"{where}: the call ran on {', '.join(runner.modules)}")
-    if runner.sampled and forced:
+    if (outcome.runner.ran == subject.tuned.get(card.architecture, name)) != forced:
+        report.problems.append(f"{where}: the call ran on {outcome.runner.ran}")
+    if outcome.runner.sampled and forced:
         report.notes.append("on a sample of its programs, first and last included")
-
-    reference = sampling.reference_of(source).reference
-    truth = dict(
-        sampling.leaves(
-            reference(**sampling.mapped(sampling.widened, arguments)), "result"
-        )
-    )
-    found = dict(sampling.leaves(results, "result"))
-    if found.keys() != truth.keys():
-        report.problems.append(f"{where}: it returns {list(found)}, not {list(truth)}")
-        return
-    for name, result in found.items():
-        expected = truth[name]
-        done = runner.written.get(result.data_ptr())
-        if done is not None and result.shape == expected.shape:
-            result, expected = result.flatten()[done], expected.flatten()[done]
-        error = sampling.relative_error(result, expected)
-        allowed = sampling.tolerance(source, case, result.dtype)
+    for result, (error, allowed) in trial.errors(outcome).items():
         report.error = max(report.error, error / allowed)
         if error > allowed:
             report.problems.append(
-                f"{where}: {name} has error {error:.1e}, over {allowed:.0e}"
+                f"{where}: {result} has error {error:.1e}, over {allowed:.0e}"
             )
 
 

@@ -22,7 +22,7 @@ def resolved(operands: Sequence[Operand], tensors: Tensors) -> Tensors:
 
 
 def common_device(operands: Sequence[Operand], tensors: Tensors) -> torch.device:
-    pairs = zip(operands, tensors, strict=True)
+    pairs = zip(operands, tensors, strict=False)
     (first, device), *others = ((a.name, b.device) for a, b in pairs if b is not None)
     for name, other in others:
         if other != device:
@@ -44,15 +44,11 @@ def flag(name: str, value: object) -> bool:
     return bool(value)
 
 
-def check_offsets(cu_seqlens: object, rows: object) -> None:
-    """Raise on malformed offsets into `rows`. This waits for the GPU."""
-    if not isinstance(cu_seqlens, torch.Tensor) or not isinstance(rows, torch.Tensor):
-        return  # the operation's own checks say what is wrong
-    if cu_seqlens.ndim != 1 or rows.ndim < 2:
-        return
+def check_offsets(cu_seqlens: torch.Tensor, length: int) -> None:
+    """Raise on malformed offsets. This waits for the GPU, which a graph cannot do."""
     if cu_seqlens.is_cuda and torch.cuda.is_current_stream_capturing():
-        return  # a graph cannot wait
-    previous, length = 0, rows.shape[1]
+        return
+    previous = 0
     for index, offset in enumerate(cu_seqlens.tolist()):
         if not previous <= offset <= length:
             raise ValueError(

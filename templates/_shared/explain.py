@@ -3,10 +3,10 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
-from .dispatch import Explanation
-from .operation import Call, Operation
+from .dispatcher import Call, Dispatcher
 from .signature import Tensors
 from .steering import intercepted
+from .variants import Explanation
 
 
 class _Seen(Exception):
@@ -15,10 +15,10 @@ class _Seen(Exception):
 
 def call_of(
     function: Callable[..., Any], *args: Any, **kwargs: Any
-) -> tuple[Operation, Call]:
+) -> tuple[Dispatcher, Call]:
     """What a public function would dispatch. The tensors may be on any device."""
 
-    def stop(operation: Operation, tensors: Tensors, options: Any) -> NoReturn:
+    def stop(operation: Dispatcher, tensors: Tensors, options: Any) -> NoReturn:
         raise _Seen(operation, operation.inspect(tensors, options))
 
     try:

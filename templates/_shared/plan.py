@@ -25,7 +25,7 @@ TORCH_DTYPES = {it: getattr(torch, name) for name, it in TRITON_DTYPES.items()}
 TORCH_DTYPES[tl.uint64] = torch.uint64
 
 
-class DoesNotFit(Exception):
+class DoesNotFit(RuntimeError):
     """This variant cannot serve the call on this card; the next one may."""
 
 
@@ -33,7 +33,7 @@ class DoesNotFit(Exception):
 class Buffer:
     """Stands for a tensor in a plan: an input, a result or a part of the workspace.
 
-    `slot` counts through the inputs, then the results, then the workspace.
+    `slot` counts through the inputs, the given tensors, the results, then the workspace.
     """
 
     slot: int
@@ -70,14 +70,16 @@ class Plan:
         self.signature, self.module = signature, launch.__module__
         self.launches: list[Launch] = []
         self.workspace = 0
-        self._workspace_slot = len(signature.inputs) + len(results)
+        self._workspace_slot = (
+            len(signature.inputs) + len(signature.given) + len(results)
+        )
 
         values = signature.placeholders() | dict(facts) | vars(card)
         named = {
             name: TRITON_DTYPES.get(value, value) if isinstance(value, str) else value
             for name, value in values.items()
         }
-        operands = [*signature.inputs, *signature.outputs]
+        operands = [*signature.inputs, *signature.given, *signature.outputs]
         for slot, (name, dims, dtype, when) in enumerate(operands):
             element = TORCH_DTYPES[TRITON_DTYPES[values.get(dtype, dtype)]]
             buffer = Buffer(slot, element, values.get(f"{name}_aligned", True))

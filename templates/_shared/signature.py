@@ -57,6 +57,9 @@ class Signature:
     maxima: Mapping[str, int]
     derived: Mapping[str, Formula]
     rules: Mapping[str, Formula]
+    given: Sequence[
+        Operand
+    ] = ()  # contiguous tensors from the forward pass or autograd
 
     def bind(self, arguments: Arguments) -> dict[str, Any]:
         """The axes and derived values of a call. Raises if it is not a valid one."""

@@ -13,7 +13,7 @@ from .card import Card
 class Steering:
     """`forced` maps operations to variants.
 
-    `intercept(operation, tensors, options)` is called in place of dispatch, and returns
+    `intercept(dispatcher, tensors, options)` is called in place of dispatch, and returns
     the results. `backend(plan, device)` replaces the launcher, for plans made as if on
     `card`; those are not cached.
     """

@@ -1,6 +1,17 @@
 """A diagonal state-space model, with chunks of the recurrence as matrix products."""
 
-from kernfit.spec import FLOATS, Derived, Dtype, Family, Flag, Input, Knob, Output, Size
+from kernfit.spec import (
+    FLOATS,
+    Backward,
+    Derived,
+    Dtype,
+    Family,
+    Flag,
+    Input,
+    Knob,
+    Output,
+    Size,
+)
 
 CALL = [
     Dtype("dtype", "of u and y"),
@@ -25,7 +36,7 @@ CALL = [
     Input("D", "H", "skip_dtype", "skip", aligned=False),
     Input("initial", "batch H N", "state_dtype", "initial_state"),
 ]
-PRODUCTS = [
+KNOBS = [
     # Rounded to 10 bits, as fp16 has, but with the range of fp32.
     Knob("work", "bfloat16 if dtype == bfloat16 else float32"),
     Knob(
@@ -37,6 +48,16 @@ PRODUCTS = [
     Knob("CHUNK", "64 if dtype == bfloat16 else 32", (16, 32, 64, 128)),
     Knob("WARPS", "4", (1, 2, 4, 8)),
     Knob("STAGES", "3", (1, 2, 3, 4, 5, 6)),
+    Knob(
+        "SWEEP",
+        "L <= 512 or batch >= 6 and H * cdiv(batch, 16) >= processors",
+        (True, False),
+    ),
+    Knob("REGISTERS", "None", (None, 96, 128, 168)),
+    Knob("SCAN_CHUNK", "64", (32, 64, 128)),
+    Knob("SCAN_CHUNKS", "64", (16, 32, 64, 128)),
+    Knob("SCAN_STATES", "32 if is_complex else 64", (16, 32, 64, 128)),
+    Knob("SCAN_WARPS", "4", (2, 4, 8)),
 ]
 
 FAMILY = Family(
@@ -47,16 +68,15 @@ FAMILY = Family(
         *CALL,
         Output("y", "batch H L"),
         Output("final", "batch H N", "state_dtype", "final_state"),
-        *PRODUCTS,
-        Knob(
-            "SWEEP",
-            "L <= 512 or batch >= 6 and H * cdiv(batch, 16) >= processors",
-            (True, False),
-        ),
-        Knob("REGISTERS", "None", (None, 96, 128, 168)),
-        Knob("SCAN_CHUNK", "64", (32, 64, 128)),
-        Knob("SCAN_CHUNKS", "64", (16, 32, 64, 128)),
-        Knob("SCAN_STATES", "32 if is_complex else 64", (16, 32, 64, 128)),
-        Knob("SCAN_WARPS", "4", (2, 4, 8)),
+        *KNOBS,
     ],
+)
+
+BACKWARD = Backward(
+    [
+        *KNOBS,
+        Knob("SPAN", "32", (16, 32, 64)),
+        Knob("SUM_STATES", "32 if is_complex else 64", (16, 32, 64, 128)),
+        Knob("SUM_WARPS", "4", (1, 2, 4, 8)),
+    ]
 )

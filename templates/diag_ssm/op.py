@@ -80,4 +80,14 @@ def describe(
     return Arguments([u, A, B, C, D, state], values, shapes)
 
 
-OPERATION = Operation(__package__, describe, convert)
+def around_backward(run: Any, tensors: Tensors, options: Any, upstream: Tensors) -> Any:
+    """An input that all heads share gets the sum of their gradients."""
+    u, dy = tensors[0], upstream[0]
+    assert u is not None and dy is not None
+    if u.ndim > 1:
+        return run(tensors, options, upstream)
+    du, *others = run(tensors, options, upstream, (("d_u", dy.shape),))
+    return [du if du is None else du.sum(0), *others]
+
+
+OPERATION = Operation(__package__, describe, convert, around_backward)

@@ -1,7 +1,9 @@
 """Linear attention as one sweep over chunks, with the state held in registers."""
 
 from kernfit.spec import (
+    Backward,
     Derived,
+    DerivedSize,
     Dtype,
     Family,
     Flag,
@@ -65,11 +67,11 @@ CALL = [
     Dtype("offsets", "of cu_seqlens", ("int32", "int64")),
     Scalar("scale", 0.25),
     Rule(
-        "mask != 'block' or chunk_size != None",
+        "mask != 'block' or chunk_size is not None",
         "chunk_size is None; mask='block' needs 16, 32, 64 or 128",
     ),
     Rule(
-        "not chunk_states or chunk_size != None",
+        "not chunk_states or chunk_size is not None",
         "chunk_size is None; output_chunk_states needs 16, 32, 64 or 128",
     ),
     Rule(
@@ -80,8 +82,8 @@ CALL = [
     Rule(
         "not packed or edges > 0", "cu_seqlens is empty; expected at least one offset"
     ),
-    Derived("sequences", "edges - 1 if packed else B"),
-    Derived("chunks", "cdiv(T, chunk_size or 64)"),
+    DerivedSize("sequences", "edges - 1 if packed else B"),
+    DerivedSize("chunks", "cdiv(T, chunk_size or 64)"),
     Derived("has_z0", "initial_state and normalize"),
     Derived("has_z", "final_state and normalize"),
     tokens("q", "K"),
@@ -102,8 +104,14 @@ FAMILY = Family(
         Output("s", "sequences H K V", "float32", "final_state"),
         Output("z", "sequences H K", "float32", "has_z"),
         Output("states", "B H chunks K V", "float32", "chunk_states"),
-        Output("divisor", "B H T", "float32", "normalize"),
+        Output("divisor", "B H T", "float32", "normalize", public=False),
         *tiling("K", "dtype"),
         Knob("SKIP_FIRST", "False", (False, True)),
     ],
+)
+
+# The numerator's gradient is do over a large divisor, and would underflow in fp16.
+BACKWARD = Backward(
+    tiling("max(K, V)", "float32 if normalize and dtype == float16 else dtype"),
+    saved={"o": "normalize", "divisor": "normalize"},
 )

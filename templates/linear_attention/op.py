@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._shared.checks import check_offsets, flag, number
-from .._shared.operation import Operation, enabled
+from .._shared.checks import flag, number
+from .._shared.operation import Operation, autocast
 from .._shared.signature import Arguments, Tensors
 
 
@@ -31,10 +31,8 @@ def linear_attention(
     `normalize` a state is the pair `(state, z)`.
     """
     s0, z0 = _split(initial_state, normalize)
-    if cu_seqlens is not None and enabled("KERNFIT_CHECK"):
-        check_offsets(cu_seqlens, q)
     o, s, z, states, _ = OPERATION(
-        (q, k, v, s0, z0, cu_seqlens),
+        (*autocast(q, k, v), s0, z0, cu_seqlens),
         (
             scale,
             output_final_state,
@@ -110,4 +108,11 @@ def describe(
     return Arguments([q, k, v, s0, z0, cu_seqlens], values, shapes)
 
 
-OPERATION = Operation(__package__, describe, convert)
+def around_backward(run: Any, tensors: Tensors, options: Any, upstream: Any) -> Any:
+    """The kernels divide by `scale`. At 0, the output just passes no gradient."""
+    if options[0] == 0:
+        options, upstream = (1.0, *options[1:]), [upstream[0] * 0, *upstream[1:]]
+    return run(tensors, options, upstream)
+
+
+OPERATION = Operation(__package__, describe, convert, around_backward)

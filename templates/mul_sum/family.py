@@ -1,6 +1,6 @@
 """Every call is seen as `[outer, middle, batch, terms, rows, cols]`, summed on terms."""
 
-from kernfit.spec import Derived, Dtype, Family, Input, Knob, Output, Size
+from kernfit.spec import Backward, Derived, Dtype, Family, Input, Knob, Output, Size
 
 SHAPE = "outer middle batch terms rows cols"
 LAYOUTS = {
@@ -52,3 +52,5 @@ FAMILY = Family(
         Knob("WARPS", "4", (1, 2, 4, 8)),
     ],
 )
+
+BACKWARD = Backward([Knob("WARPS", "4", (1, 2, 4, 8))])

@@ -2,6 +2,7 @@
 
 import operator
 from itertools import zip_longest
+from typing import Any
 
 import torch
 
@@ -65,4 +66,16 @@ def _canonical(x: torch.Tensor, dim: int) -> torch.Tensor:
     return present[tuple(None if it is None else slice(None) for it in order)]
 
 
-OPERATION = Operation(__package__, describe)
+def around_backward(run: Any, tensors: Any, options: Any, upstream: Any) -> Any:
+    """The kernels take a stride of 0 for broadcasting, so an expanded operand is copied."""
+
+    def whole(x: torch.Tensor) -> torch.Tensor:
+        steps = zip(x.shape, x.stride(), strict=True)
+        return x.contiguous() if any(n > 1 and not step for n, step in steps) else x
+
+    if all(x.numel() for x in tensors):
+        return run([whole(x) for x in tensors], options, upstream)
+    return [x.new_zeros(x.shape) for x in tensors]
+
+
+OPERATION = Operation(__package__, describe, around_backward=around_backward)

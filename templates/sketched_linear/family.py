@@ -1,6 +1,18 @@
 """All terms together are two products, through a hidden width of 2 * terms * rank."""
 
-from kernfit.spec import Derived, Dtype, Family, Flag, Input, Knob, Output, Size
+from kernfit.spec import (
+    Backward,
+    Derived,
+    DerivedSize,
+    Dtype,
+    Family,
+    Flag,
+    Input,
+    Knob,
+    Output,
+    Size,
+    Switch,
+)
 
 CALL = [
     Dtype("dtype", "of x, its factors and the result"),
@@ -18,7 +30,8 @@ CALL = [
     Size("rank", "of each term", samples=(12, 50), typical=32),
     Flag("has_bias", "a bias is given", (True, False)),
     Flag("precision", "of fp32 products", ("split", "ieee", "tf32")),
-    Derived("width", "2 * terms * rank"),
+    DerivedSize("width", "2 * terms * rank"),
+    Derived("hidden_dtype", "bfloat16 if dtype == bfloat16 else float32"),
     Input("x", "rows inputs"),
     Input("S1s", "terms inputs rank"),
     Input("S2s", "terms rank outputs"),
@@ -60,5 +73,23 @@ FAMILY = Family(
     doc="the mean of x @ S1s[l] @ U1s[l] and x @ U2s[l] @ S2s[l], plus a bias",
     tolerance={"float32": 2e-5, "float16": 1e-3, "bfloat16": 1e-2},
     relaxed={"precision == 'tf32'": 4e-3},
-    declarations=[*CALL, Output("y", "rows outputs"), *KNOBS],
+    declarations=[
+        *CALL,
+        Switch("saving"),
+        Output("y", "rows outputs"),
+        Output("hidden", "rows width", "hidden_dtype", "saving", public=False),
+        *KNOBS,
+    ],
+)
+
+BACKWARD = Backward(
+    [
+        *KNOBS,
+        Knob("FEATURES", "128", (32, 64, 128, 256)),
+        Knob("ROWS", "64 if work == bfloat16 else 32", (32, 64, 128)),
+        Knob("ROW_WARPS", "4", (4, 8)),
+        Knob("ROW_STAGES", "4 if work == bfloat16 else 2", (2, 3, 4, 5)),
+        Knob("ROW_WAVES", "2", (1, 2, 3, 4)),
+    ],
+    saved={"hidden": None},
 )

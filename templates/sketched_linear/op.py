@@ -4,7 +4,7 @@ from math import prod
 
 from torch import Tensor
 
-from .._shared.operation import Operation
+from .._shared.operation import Operation, autocast
 from .._shared.signature import Arguments, Tensors
 
 
@@ -19,7 +19,9 @@ def sketched_linear(
     precision: str = "split",
 ) -> Tensor:
     """`sum(x @ S1s[l] @ U1s[l] + x @ U2s[l] @ S2s[l]) / 2L + bias`."""
-    return OPERATION((x, S1s, S2s, U1s, U2s, bias), (precision,))[0]  # type: ignore[return-value]
+    y, _ = OPERATION(autocast(x, S1s, S2s, U1s, U2s, bias), (precision,))
+    assert y is not None
+    return y
 
 
 def convert(x: Tensor, *others: Tensor | None) -> Tensors:

@@ -1,6 +1,17 @@
 """Inverses of unit lower triangular chunks: substitution on 16 rows, then products."""
 
-from kernfit.spec import Derived, Dtype, Family, Flag, Input, Knob, Output, Rule, Size
+from kernfit.spec import (
+    Backward,
+    DerivedSize,
+    Dtype,
+    Family,
+    Flag,
+    Input,
+    Knob,
+    Output,
+    Rule,
+    Size,
+)
 
 CALL = [
     Dtype("dtype", "of A"),
@@ -18,8 +29,8 @@ CALL = [
     Rule(
         "not packed or edges > 0", "cu_seqlens is empty; expected at least one offset"
     ),
-    Derived("sequences", "edges - 1 if packed else B"),
-    Derived("width", "16 if diagonal_blocks else BT"),
+    DerivedSize("sequences", "edges - 1 if packed else B"),
+    DerivedSize("width", "16 if diagonal_blocks else BT"),
     Input("A", "B T H BT", layouts={"head_first": "B H T BT"}),
     Input("cu_seqlens", "edges", "offsets", "packed", aligned=False),
 ]
@@ -36,4 +47,8 @@ FAMILY = Family(
         Knob("WARPS", "2", (1, 2, 4, 8)),
         Knob("REGISTERS", "None", (None, 64, 96, 128, 168)),
     ],
+)
+
+BACKWARD = Backward(
+    [PRECISION, Knob("WARPS", "width // 16", (1, 2, 4, 8))], saved={"X": None}
 )

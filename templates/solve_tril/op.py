@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from .._shared.checks import check_offsets, flag
-from .._shared.operation import Operation, enabled
+from .._shared.checks import flag
+from .._shared.operation import Operation
 from .._shared.signature import Arguments, dtype_name
 
 
@@ -26,8 +26,6 @@ def solve_tril(
             f"chunk_indices is {chunk_indices!r}; expected a tensor or None "
             "(pass a dtype as output_dtype=...)"
         )
-    if cu_seqlens is not None and enabled("KERNFIT_CHECK"):
-        check_offsets(cu_seqlens, A)
     (X,) = OPERATION((A, cu_seqlens), (output_dtype, diagonal_blocks, precision))
     assert X is not None
     return X

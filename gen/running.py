@@ -1,7 +1,7 @@
 """Runs plans on poisoned memory: on the GPU, or watched under the interpreter."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,45 +20,61 @@ class _Enough(BaseException):
 
 
 class Runner:
-    """A backend for `Steering`, which remembers what it ran."""
+    """A backend for `Steering`. It remembers the plan that it ran of one operation.
 
-    def __init__(self, package: Package) -> None:
-        self.package = package
-        self.modules: list[str] = []
-        self.sampled: set[str] = set()
+    Only that one may be sampled: a backward pass needs the forward one whole.
+    """
+
+    def __init__(self, package: Package, operation: str) -> None:
+        self.package, self.prefix = package, f"{package.name}.{operation}."
+        self.plan: Any = None
+        self.ran = ""
+        self.replay: Callable[[], None] = lambda: None  # on a GPU, the same launches
+        self.sampled = False
         self.written: dict[int, Tensor] = {}  # by address, for partly computed results
 
     def __call__(self, plan: Any, device: torch.device) -> Any:
-        interpreted = self.package.runtime("card").INTERPRETED
-        launcher = (
-            None
-            if interpreted
-            else self.package.runtime("launcher").Launcher(plan, device)
-        )
+        launcher = None
+        if device.type == "cuda":
+            launcher = self.package.runtime("launcher").Launcher(plan, device)
+        watched = plan.module.startswith(self.prefix)
 
         def run(
             tensors: Sequence[Tensor | None], pointers: list[int]
         ) -> list[Tensor | None]:
-            self.modules.append(plan.module.removeprefix(f"{self.package.name}."))
             results = [
-                it and poisoned(math.prod(it.shape), it.dtype, device).view(it.shape)
+                it
+                and poisoned(math.prod(it.shape), it.dtype, device)
+                .view(it.shape)
+                .detach()
                 for it in plan.results
             ]
             slots = [*tensors, *results, poisoned(plan.workspace, torch.uint8, device)]
-            if launcher:
-                launcher.replay([0 if it is None else it.data_ptr() for it in slots])
-            else:
-                self._interpret(plan, slots)
+
+            def replay() -> None:
+                if launcher:
+                    launcher.replay(
+                        [0 if it is None else it.data_ptr() for it in slots]
+                    )
+
+            if watched:
+                self.plan, self.ran = plan, plan.module.removeprefix(self.prefix)
+                self.replay = replay
+            replay()
+            if device.type == "cpu":
+                self._interpret(plan, slots, watched)
             return results
 
         return run
 
-    def _interpret(self, plan: Any, slots: list[Tensor | None]) -> None:
-        from kernfit.verify.memory import UNWRITTEN, MemoryFault, Region, Watch
+    def _interpret(
+        self, plan: Any, slots: list[Tensor | None], may_sample: bool
+    ) -> None:
+        from kernfit.memory import UNWRITTEN, MemoryFault, Region, Watch
 
         buffer_type = self.package.runtime("plan").Buffer
         resolve = self.package.runtime("interpreted").resolve
-        inputs = len(plan.signature.inputs)
+        inputs = len(plan.signature.inputs) + len(plan.signature.given)
         regions: dict[Any, Region] = {}
         uses = []
         for launch in plan.launches:
@@ -75,7 +91,9 @@ class Runner:
         ):
             writes = {it for it in buffers if it.slot >= inputs} & fresh
             fresh -= writes
-            needed = any(writes & later.keys() for later in uses[index + 1 :])
+            needed = not may_sample or any(
+                writes & later.keys() for later in uses[index + 1 :]
+            )
             whole &= self._launch(
                 watch, launch, slots, [regions[it] for it in buffers], needed
             )
@@ -114,6 +132,6 @@ class Runner:
             with watch.launch(regions, total, choose):
                 self.package.runtime("interpreted").interpret(launch, slots)
         except _Enough:
-            self.sampled.add(launch.kernel.fn.__name__)
+            self.sampled = True
             return False
         return True
