@@ -15,6 +15,7 @@ from kernfit.families import load_families
 from kernfit.package import build_package
 from kernfit.spelling import lookup, named
 from kernfit.targets import TARGETS
+from kernfit.tune import command as tuning
 from kernfit.verify import command as verifying
 from kernfit.verify.jobs import find_jobs
 
@@ -53,9 +54,10 @@ def gen(
     out = out or loaded.out
     if out.exists() and not out.is_dir():
         raise UserError(f"{out} is a file; expected a folder for the package")
-    for warning in loaded.warnings:
+    warnings = list(loaded.warnings)
+    differences = writer.compare(build_package(loaded, warnings), out)
+    for warning in warnings:
         warn(warning)
-    differences = writer.compare(build_package(loaded), out)
     summary = f"{out}: {len(loaded.select())} variants"
     if check:
         for it in differences:
@@ -125,6 +127,26 @@ def verify(
     compiling = verifying.compile_jobs(jobs, targets, every)
     raise typer.Exit(
         not verifying.verify([] if compile_only else jobs, compiling, as_json)
+    )
+
+
+@app.command()
+def tune(
+    families: Families = None,
+    config: ConfigPath = DEFAULT,
+    budget: Annotated[
+        float | None,
+        typer.Option(
+            min=1, metavar="SECONDS", help="Stop by then; the next run resumes."
+        ),
+    ] = None,
+    again: Annotated[
+        bool, typer.Option("--again", help="Also search where a record is finished.")
+    ] = False,
+) -> None:
+    """Search knobs on this GPU, and write tuning records."""
+    raise typer.Exit(
+        not tuning.tune(load_config(config), families or (), budget, again)
     )
 
 

@@ -14,6 +14,7 @@ from kernfit.config import Config
 from kernfit.errors import UserError
 from kernfit.families import SHARED, Source
 from kernfit.formatting import formatted
+from kernfit.records import tuned_knobs
 from kernfit.render import render_variant
 from kernfit.table import render_table
 
@@ -23,16 +24,28 @@ Job = Callable[[], str]
 _jobs: Sequence[Job] = ()
 
 
-def build_package(config: Config) -> dict[str, str]:
+def build_package(config: Config, warnings: list[str]) -> dict[str, str]:
     """Text by relative path, such that a file comes after those it refers to."""
     files = {f"_shared/{it.name}": _copy(it) for it in sorted(SHARED.glob("*.py"))}
     jobs: dict[str, Job] = {}
     for source, variants in config.variants.items():
         files[f"{source.name}/__init__.py"] = f'"""Kernels for {source.name}."""\n'
         files |= {f"{source.name}/{it.name}": _copy(it) for it in _modules(source)}
-        for variant in variants:
-            jobs[f"{source.name}/{variant.name}.py"] = partial(render_variant, variant)
-        jobs[f"{source.name}/table.py"] = partial(render_table, source, variants, {})
+        named = {it.name: it for it in variants}
+        tuned = tuned_knobs(config.path.parent, source, named, warnings)
+        modules: dict[str, dict[str, str]] = {}
+        for name, variant in named.items():
+            jobs[f"{source.name}/{name}.py"] = partial(render_variant, variant)
+            shared: dict[str, str] = {}  # cards with the same knobs share a file
+            for architecture, knobs in tuned.get(name, {}).items():
+                module = shared.setdefault(repr(knobs), f"{name}__{architecture}")
+                modules.setdefault(name, {})[architecture] = module
+                jobs[f"{source.name}/{module}.py"] = partial(
+                    render_variant, variant, knobs
+                )
+        jobs[f"{source.name}/table.py"] = partial(
+            render_table, source, variants, modules
+        )
     jobs |= _surface([it for it in config.variants if not it.is_backward])
     for path in sorted(files.keys() & jobs.keys()):
         raise UserError(f"a family's own file has the name of a generated one: {path}")

@@ -28,6 +28,7 @@ class Runner:
     def __init__(self, package: Package, operation: str) -> None:
         self.package, self.prefix = package, f"{package.name}.{operation}."
         self.plan: Any = None
+        self.plans: list[Any] = []
         self.ran = ""
         self.replay: Callable[[], None] = lambda: None  # on a GPU, the same launches
         self.sampled = False
@@ -37,6 +38,7 @@ class Runner:
         launcher = None
         if device.type == "cuda":
             launcher = self.package.runtime("launcher").Launcher(plan, device)
+        self.plans.append(plan)
         watched = plan.module.startswith(self.prefix)
 
         def run(

@@ -4,6 +4,8 @@ Interpreting and compiling do not mix in one process, and a faulty kernel can ta
 process or its CUDA context down, so kernels are only ever run in these.
 """
 
+import importlib
+import math
 import multiprocessing
 import os
 import signal
@@ -25,11 +27,12 @@ class Crash:
     reason: str
 
 
-def _serve(pipe: Connection, interpret: bool, threads: int) -> None:
+def _serve(pipe: Connection, interpret: bool) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     os.environ.pop("KERNFIT_STRICT", None)
     os.environ["TRITON_INTERPRET"] = str(int(interpret))
-    os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = str(threads)
+    os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
+    importlib.import_module("torch")  # before the first job, where there is time
     while True:
         try:
             function, job = pipe.recv()
@@ -48,7 +51,7 @@ class _Worker:
         context = multiprocessing.get_context("spawn")
         self.pipe, theirs = context.Pipe()
         self.process = context.Process(
-            target=_serve, args=(theirs, interpret, 1), daemon=True
+            target=_serve, args=(theirs, interpret), daemon=True
         )
         self.process.start()
         theirs.close()
@@ -73,13 +76,23 @@ class Pool:
         while self.idle:
             self.idle.pop().stop()
 
+    def warm(self) -> None:
+        """Start all workers now."""
+        self.idle += [
+            _Worker(self.interpret) for _ in range(self.size - len(self.idle))
+        ]
+
     def map(
-        self, function: Callable[[Job], Any], jobs: Iterable[Job], timeout: float = 1800
+        self,
+        function: Callable[[Job], Any],
+        jobs: Iterable[Job],
+        timeout: float = 1800,
+        end: float = math.inf,
     ) -> Iterator[tuple[Job, Any]]:
-        """Each job with its result or a `Crash`, as they finish."""
+        """Each job with its result or a `Crash`, as they finish, until the clock is at `end`."""
         waiting, busy = deque(jobs), list[_Worker]()
         try:
-            while waiting or busy:
+            while (waiting or busy) and time.monotonic() < end:
                 while waiting and len(busy) < self.size:
                     worker = self.idle.pop() if self.idle else _Worker(self.interpret)
                     worker.job, worker.deadline = (
@@ -88,7 +101,7 @@ class Pool:
                     )
                     worker.pipe.send((function, worker.job))
                     busy.append(worker)
-                soonest = min(it.deadline for it in busy) - time.monotonic()
+                soonest = min(end, *(it.deadline for it in busy)) - time.monotonic()
                 ready = wait([it.pipe for it in busy], max(soonest, 0))
                 for worker in list(busy):
                     if worker.pipe in ready or time.monotonic() >= worker.deadline:
@@ -121,3 +134,10 @@ def has_gpu() -> bool:
     import torch
 
     return torch.cuda.is_available()
+
+
+def require_gpu(command: str) -> None:
+    if not has_gpu():
+        raise UserError(
+            f"`kernfit {command}` needs a GPU, and there is none (or TRITON_INTERPRET is set)"
+        )

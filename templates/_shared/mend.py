@@ -120,16 +120,12 @@ def _in_fp32(original: Method, builder: Any, *args: Any) -> Any:
 def _dot(
     original: Method, builder: Any, a: Any, b: Any, total: Any, mode: Any, *rest: Any
 ) -> Any:
-    """Round fp32 operands as the matrix units do, so that their error shows here."""
-    if a.dtype.scalar != tl.float32 or mode.name not in ("TF32", "BF16x3"):
-        return original(builder, _widen(a), _widen(b), total, mode, *rest)
-    if mode.name == "TF32":
+    """Cut TF32 operands as the matrix units do, so that their error shows here."""
+    if a.dtype.scalar == tl.float32 and mode.name == "TF32":
         keep = np.uint32(0xFFFFE000)
-        x, y = ((it.data.view(np.uint32) & keep).view(np.float32) for it in (a, b))
-        return Handle(x @ y + total.data, tl.float32)
-    x, y = _round(a.data), _round(b.data)
-    small = _round(a.data - x) @ y + x @ _round(b.data - y)
-    return Handle(np.where(np.isnan(small), 0, small) + x @ y + total.data, tl.float32)
+        cut = ((it.data.view(np.uint32) & keep).view(np.float32) for it in (a, b))
+        a, b = (Handle(it, tl.float32) for it in cut)
+    return original(builder, _widen(a), _widen(b), total, mode, *rest)
 
 
 def _reduce(original: Method, reduction: Any, operand: Any) -> Any:

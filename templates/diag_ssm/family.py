@@ -41,8 +41,7 @@ KNOBS = [
     Knob("work", "bfloat16 if dtype == bfloat16 else float32"),
     Knob(
         "PRECISION",
-        "None if dtype == bfloat16 else 'tf32' if dtype == float16 "
-        "else 'bf16x3' if precision == 'split' else precision",
+        "None if dtype == bfloat16 else 'tf32' if dtype == float16 " "else precision",
     ),
     Knob("STATES", "max(16, next_power_of_2(N))"),
     Knob("CHUNK", "64 if dtype == bfloat16 else 32", (16, 32, 64, 128)),

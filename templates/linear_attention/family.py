@@ -22,7 +22,7 @@ def tiling(whole: str, work: str) -> list[Knob]:
         Knob("work", work),
         Knob(
             "PRECISION",
-            "None if work != float32 else 'bf16x3' if precision == 'split' else precision",
+            "None if work != float32 else precision",
         ),
         Knob("row_bytes", f"max(16, next_power_of_2({whole})) * itemsize(work)"),
         Knob("room", "max(8192, min(32768, next_power_of_2(shared_memory) // 8))"),

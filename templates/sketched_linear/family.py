@@ -44,7 +44,7 @@ KNOBS = [
     Knob("work", "dtype"),
     Knob(
         "PRECISION",
-        "None if work != float32 else 'bf16x3' if precision == 'split' else precision",
+        "None if work != float32 else precision",
     ),
     Knob("few", "ceiling(rows) <= 64"),
     Knob("narrow", "work != float32 and terms * rank <= 128"),

@@ -34,7 +34,7 @@ CALL = [
     Input("A", "B T H BT", layouts={"head_first": "B H T BT"}),
     Input("cu_seqlens", "edges", "offsets", "packed", aligned=False),
 ]
-PRECISION = Knob("PRECISION", "'bf16x3' if precision == 'split' else precision")
+PRECISION = Knob("PRECISION", "precision")
 
 FAMILY = Family(
     doc="the inverse of I + A for each chunk of rows",

@@ -1,0 +1,1 @@
+"""Searches knobs on the GPU at hand."""

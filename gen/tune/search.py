@@ -1,0 +1,113 @@
+"""Which knobs to try next for one variant, and when a choice is better."""
+
+import itertools
+import random
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from kernfit.cases import completed, evaluate
+from kernfit.render import SHARED_MEMORY
+from kernfit.spec import Knob, Value
+from kernfit.tune.candidates import Measurement, sample_cases
+from kernfit.variants import Variant
+
+Knobs = tuple[tuple[str, Value], ...]
+LEAST_GAIN = 0.015
+MOST_LOSS = 0.05  # on any one sample
+
+
+def is_better(new: Measurement, old: Measurement) -> bool:
+    if new.problem or old.problem:
+        return not new.problem
+    margin = max(LEAST_GAIN, new.noise + old.noise)
+    pairs = zip(new.times, old.times, strict=True)
+    return new.time < old.time * (1 - margin) and all(
+        a < b * (1 + MOST_LOSS) for a, b in pairs
+    )
+
+
+class Search:
+    """A descent. A set of knobs holds just those that differ from the heuristics."""
+
+    def __init__(
+        self, variant: Variant, start: Mapping[str, Value], processors: int
+    ) -> None:
+        self.variant = variant
+        self.best: Knobs = tuple(sorted(start.items()))
+        self.results: dict[Knobs, Measurement] = {}
+        self.proposed: set[Knobs] = set()
+        self.identities: dict[str, Knobs] = {}
+        self.idle: set[str] = set()  # knobs that these samples' launches do not use
+        self.settled = False
+        family = variant.source.spec
+        self.knobs = [
+            it for it in family.all(Knob) if it.choices and it.name not in variant.knobs
+        ]
+        self._values = completed(family, sample_cases(variant)[0].values)
+        self._values |= {"processors": processors, "shared_memory": SHARED_MEMORY}
+
+    def effective(self, knobs: Knobs) -> dict[str, Any]:
+        values, chosen = dict(self._values), dict(knobs) | dict(self.variant.knobs)
+        for knob in self.variant.source.spec.all(Knob):
+            values[knob.name] = chosen.get(knob.name, evaluate(knob.heuristic, values))
+        return values
+
+    def proposals(self) -> Iterator[Knobs]:
+        """Untried sets, the most promising first."""
+        for knobs in self._ideas():
+            if knobs not in self.proposed:
+                yield knobs
+
+    def is_new(self, knobs: Knobs, identity: str) -> bool:
+        """Whether these knobs launch anything that others did not."""
+        self.proposed.add(knobs)
+        twin = self.identities.setdefault(identity, knobs)
+        changed = {name for name, _ in set(knobs) ^ set(twin)}
+        if twin == self.best and len(changed) == 1:
+            self.idle |= changed
+        return twin == knobs
+
+    def challenger(self) -> Knobs | None:
+        """The fastest set that beats the present choice by more than the noise."""
+        better = [
+            k
+            for k, it in self.results.items()
+            if is_better(it, self.results[self.best])
+        ]
+        return min(
+            better, key=lambda it: (self.results[it].time, len(it)), default=None
+        )
+
+    def _ideas(self) -> Iterator[Knobs]:
+        yield from ((), self.best)
+        quickest = sorted(self.results, key=lambda it: self.results[it].time)[:5]
+        for count in (2, 3):
+            for parents in itertools.combinations(quickest, count):
+                yield self._changed(
+                    [it for parent in reversed(parents) for it in parent]
+                )
+
+        current = self.effective(self.best)
+        moves: dict[int, list[tuple[str, Value]]] = {}
+        for knob in self.knobs:
+            value = current[knob.name]
+            here = knob.choices.index(value) if value in knob.choices else -1
+            for index, choice in enumerate(knob.choices):
+                if index != here:
+                    moves.setdefault(min(abs(index - here), 2), []).append(
+                        (knob.name, choice)
+                    )
+        yield from (self._changed([it]) for it in moves.get(1, []))
+        yield from (self._changed([it]) for it in moves.get(2, []))
+        near = [it for it in moves.get(1, []) if it[0] not in self.idle]
+        pairs = [it for it in itertools.combinations(near, 2) if it[0][0] != it[1][0]]
+        random.Random(0).shuffle(pairs)
+        yield from (self._changed(list(it)) for it in pairs)
+
+    def _changed(self, moves: list[tuple[str, Value]]) -> Knobs:
+        knobs = dict(self.best) | dict(moves)
+        for name in list(knobs):
+            without = tuple(it for it in knobs.items() if it[0] != name)
+            if self.effective(without)[name] == knobs[name]:
+                del knobs[name]
+        return tuple(sorted(knobs.items()))
