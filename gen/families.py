@@ -118,7 +118,15 @@ def _backward(family: Family, gradients: Backward) -> Family:
         if y.public:
             has = f"has_d_{y.name}"
             items.append(Derived(has, f"{y.when} and {has}") if y.when else Switch(has))
-            items.append(Given(f"d_{y.name}", y.shape, y.dtype, has if index else None))
+            items.append(
+                Given(
+                    f"d_{y.name}",
+                    y.shape,
+                    y.dtype,
+                    has if index else None,
+                    y.name in gradients.strided,
+                )
+            )
     for x in family.all(Input):
         dtype = family.axes.get(x.dtype)
         if not str(dtype.choices[0] if dtype else x.dtype).startswith("int"):

@@ -11,7 +11,9 @@ from kernfit.spec import (
     Derived,
     DerivedSize,
     Dtype,
+    Family,
     Flag,
+    Given,
     Input,
     Knob,
     Scalar,
@@ -83,7 +85,7 @@ def host_scope(
         sizes = tuple(fold(name(dim), scope) for dim in tensor.dims)
         dtype = fold(name(tensor.dtype), scope)
         scope.tensors[tensor.name] = contiguous(tensor.name, sizes, dtype)
-        if isinstance(tensor, Input):
+        if tensor in _strided(family):
             for dim, size in zip(tensor.dims, sizes, strict=True):
                 if value_of(size) == 1 or not may_be_given(tensor, scope):
                     scope.bound[f"{tensor.name}_stride_{dim}"] = const(0)
@@ -106,7 +108,11 @@ def fixed_knobs(variant: Variant, scope: Scope) -> dict[str, Value]:
     return {it: value for it, value in values.items() if value is not ...}
 
 
-def _strides(tensor: Input) -> list[str]:
+def _strided(family: Family) -> list[Tensor]:
+    return [*family.all(Input), *(it for it in family.all(Given) if it.strided)]
+
+
+def _strides(tensor: Tensor) -> list[str]:
     return [f"{tensor.name}_stride_{dim}" for dim in tensor.dims]
 
 
@@ -128,7 +134,7 @@ def _interface(variant: Variant) -> Interface:
         for kind in (Tensor, Scalar, Size, Derived, Dtype, Flag, Switch)
         for it in family.all(kind)  # type: ignore[attr-defined]
     ]
-    names += [stride for it in inputs for stride in _strides(it)]
+    names += [stride for it in _strided(family) for stride in _strides(it)]
     constexprs = {it.name for it in family.axes.values() if it.choices}
     constexprs |= {
         it.name for it in family.all(Derived) if not isinstance(it, DerivedSize)

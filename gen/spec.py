@@ -136,7 +136,9 @@ class Output(Tensor):
 
 @dataclass(frozen=True)
 class Given(Tensor):
-    """A contiguous tensor that the gradients' kernels read."""
+    """A tensor that the gradients' kernels read: contiguous, unless it is `strided`."""
+
+    strided: bool = False
 
 
 @dataclass(frozen=True)
@@ -184,8 +186,10 @@ class Backward:
     Their template sees the family's axes and inputs, and besides those: `d_x` for each
     floating input `x`, to write if `needs_x`; `d_y` for each public output `y`, to read
     if `has_d_y`, which for the first always holds; and the outputs that are `saved`,
-    each if the flag beside its name holds.
+    each if the flag beside its name holds. A `d_y` that is not contiguous is copied,
+    unless `y` is named in `strided` and has its declared shape for the caller too.
     """
 
     declarations: Sequence[Derived | Knob] = ()
     saved: Mapping[str, str | None] = field(default_factory=dict)
+    strided: Sequence[str] = ()

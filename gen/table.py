@@ -37,6 +37,7 @@ def render_table(
     )
     if given := family.all(Given):
         signature += f"given={operands(given)},"
+        signature += f"strided={[it.name for it in given if it.strided]},"
     kinds = {
         type(it).__name__
         for variant in variants

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from kernfit.families import Source
-from kernfit.spec import Derived, Family, Input, Value
+from kernfit.spec import Derived, Family, Tensor, Value
 from kernfit.specialize.fold import fold
 from kernfit.specialize.nodes import expression, literal, name, same, value_of
 from kernfit.specialize.scope import Scope
@@ -75,7 +75,7 @@ def known_values(family: Family, assumptions: Assumptions) -> Scope:
     return scope
 
 
-def may_be_given(tensor: Input, scope: Scope) -> bool:
+def may_be_given(tensor: Tensor, scope: Scope) -> bool:
     return bool(value_of(scope.bound.get(tensor.when or "")))
 
 

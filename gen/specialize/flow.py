@@ -83,19 +83,27 @@ def _statement(statement: ast.stmt, scope: Scope) -> list[ast.stmt]:
 
 
 def _rename(target: str, value: ast.expr, scope: Scope) -> list[ast.stmt]:
-    """An assignment, which may give a tensor, or one of two alike, another name."""
+    """An assignment, which may give a tensor, or one of two of a shape, another name."""
     match value:
         case ast.Name(tensor) if tensor in scope.tensors:
             scope.tensors[target] = scope.tensors[tensor]
             return []
-        case ast.IfExp(_, ast.Name(a), ast.Name(b)) if {a, b} <= scope.tensors.keys():
+        case ast.IfExp(test, ast.Name(a), ast.Name(b)) if {
+            a,
+            b,
+        } <= scope.tensors.keys():
             first, second = scope.tensors[a], scope.tensors[b]
-            if not all(map(same, first.strides, second.strides)):
-                raise TemplateFault(
-                    f"{a} and {b} differ in their strides", f"{target} ="
-                )
+            names = [f"{target}_stride_{i}" for i in range(len(first.strides))]
+            pairs = zip(names, first.strides, second.strides, strict=True)
+            choices = [
+                _assign(it, ast.IfExp(test, x, y), scope)[0] for it, x, y in pairs
+            ]
             dtype = first.dtype if same(first.dtype, second.dtype) else None
-            scope.tensors[target] = replace(first, pointer=target, dtype=dtype)
+            strides = tuple(map(name, names))
+            scope.tensors[target] = replace(
+                first, pointer=target, strides=strides, dtype=dtype
+            )
+            return [*choices, *_assign(target, value, scope)]
     return _assign(target, value, scope)
 
 

@@ -115,6 +115,7 @@ class Linker:
     ) -> ast.expr:
         """Keywords other than Triton's own give closure names another meaning."""
         inner = replace(scope.fork(), in_kernel=True, kinds={}, resolve=self._in_kernel)
+        self.outer += [it for it in scope.kinds if it not in self.outer]
         options, title = {}, kernel
         for keyword in keywords:
             key, value = str(keyword.arg), keyword.value

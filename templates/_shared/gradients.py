@@ -9,7 +9,7 @@ import torch
 from .assumptions import Facts
 from .dispatcher import Dispatcher
 from .launcher import Results
-from .signature import Arguments, Tensors
+from .signature import Arguments, Operand, Tensors
 from .steering import STEERING, steered
 
 
@@ -30,12 +30,14 @@ class Backward:
         self.inputs = [it.name for it in forward.signature.inputs]
         self.outputs = [it.name for it in forward.signature.outputs]
         self.dispatcher = None
-        self.given = {}
+        self.given: dict[str, Operand] = {}
+        self.strided: Sequence[str] = ()
         package = f"{forward.package}_backward"
         found = importlib.util.find_spec(package)
         if found and found.origin:  # a folder that only holds a stale cache has none
             self.dispatcher = Dispatcher(package, self._describe, lambda it: it)
             self.given = {it.name: it for it in self.dispatcher.signature.given}
+            self.strided = self.dispatcher.signature.strided
 
     def saved(self, results: Tensors, facts: Facts) -> Tensors:
         """The results that the gradients need, with None for the rest."""
@@ -67,7 +69,7 @@ class Backward:
             named |= {
                 f"d_{n}": it for n, it in zip(self.outputs, upstream, strict=True)
             }
-            given = [_dense(named[name]) for name in self.given]
+            given = [_plain(named[name], name in self.strided) for name in self.given]
             results, _ = dispatcher([*tensors, *given], (options, tuple(needs), shapes))
             names = [it.name for it in dispatcher.signature.outputs]
             found = dict(zip(names, results, strict=True))
@@ -87,17 +89,21 @@ class Backward:
         arguments.values |= {
             f"has_{n}": it is not None for n, it in zip(self.given, given, strict=True)
         }
+        pairs = zip(self.given, given, strict=True)
+        arguments.strided = [it for name, it in pairs if name in self.strided]
         public = zip(self.inputs, inputs, strict=True)
         arguments.shapes = {f"d_{n}": it.shape for n, it in public if it is not None}
         arguments.shapes |= dict(shapes)
         return arguments
 
 
-def _dense(tensor: torch.Tensor | None) -> torch.Tensor | None:
-    """Contiguous and aligned, as results are, so that one variant serves any gradient."""
+def _plain(tensor: torch.Tensor | None, strided: bool) -> torch.Tensor | None:
+    """Aligned, with whole rows or contiguous, so that one variant serves any gradient."""
     if tensor is None:
         return None
-    tensor = tensor.resolve_conj().resolve_neg().contiguous()
+    tensor = tensor.resolve_conj().resolve_neg()
+    if not strided or tensor.stride(-1) != 1:
+        tensor = tensor.contiguous()
     return tensor.clone() if tensor.data_ptr() % 16 else tensor
 
 

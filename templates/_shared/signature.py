@@ -33,6 +33,7 @@ class Arguments:
     tensors: Tensors
     values: dict[str, Any] = field(default_factory=dict)
     shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    strided: Tensors = ()
 
 
 class Result(NamedTuple):
@@ -57,9 +58,8 @@ class Signature:
     maxima: Mapping[str, int]
     derived: Mapping[str, Formula]
     rules: Mapping[str, Formula]
-    given: Sequence[
-        Operand
-    ] = ()  # contiguous tensors from the forward pass or autograd
+    given: Sequence[Operand] = ()  # from the forward pass or from autograd
+    strided: Sequence[str] = ()  # those of them that need not be contiguous
 
     def bind(self, arguments: Arguments) -> dict[str, Any]:
         """The axes and derived values of a call. Raises if it is not a valid one."""
@@ -108,7 +108,12 @@ class Signature:
         facts = self.bind(arguments)
         results = [it.shape for it in self.results(facts, arguments) if it]
         reach = [prod(shape) for shape in results]
-        for operand, tensor in zip(self.inputs, arguments.tensors, strict=True):
+        given = [it for it in self.given if it.name in self.strided]
+        operands, tensors = [*self.inputs, *given], [
+            *arguments.tensors,
+            *arguments.strided,
+        ]
+        for operand, tensor in zip(operands, tensors, strict=True):
             if tensor is None or not tensor.numel():
                 continue
             facts[f"{operand.name}_aligned"] = tensor.data_ptr() % 16 == 0

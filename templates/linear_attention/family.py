@@ -114,4 +114,5 @@ FAMILY = Family(
 BACKWARD = Backward(
     tiling("max(K, V)", "float32 if normalize and dtype == float16 else dtype"),
     saved={"o": "normalize", "divisor": "normalize"},
+    strided=["o"],
 )
