@@ -79,6 +79,7 @@ def host_scope(
             scope.bound[fact] = product(
                 [*(fold(name(s), scope) for s in it.sizes), const(it.n)]
             )
+    scope.bound["generic"] = const(variant.generic)
     if not variant.generic:
         scope.bound["shared_memory"] = const(SHARED_MEMORY)
     for tensor in family.all(Tensor):

@@ -145,7 +145,8 @@ class Given(Tensor):
 class Knob:
     """A choice that changes only speed.
 
-    `heuristic` is an expression, which may also use `processors` and `shared_memory`.
+    `heuristic` is an expression, which may also use `processors`, `shared_memory`
+    and `generic`.
     Without `choices` the knob cannot be set or tuned: it is a step of the heuristics.
     """
 

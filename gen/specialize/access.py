@@ -1,4 +1,4 @@
-"""The helpers with which templates address tensors. docs/templates.md lists them."""
+"""The helpers with which templates address tensors. docs/families.md lists them."""
 
 import ast
 from collections.abc import Callable, Iterator
@@ -156,6 +156,7 @@ def _transfer(function: str, node: ast.Call, scope: Scope, fold: Fold) -> ast.ex
         options = {
             key: it for key, it in options.items() if key not in ("mask", "other")
         }
+    options = {key: it for key, it in options.items() if value_of(it) is not None}
     values = [fold(it, scope) for it in node.args[1:]]
     result = call(f"tl.{function}", pointer, *values, **options)
     vars(result)["dtype"] = target.tensor.dtype

@@ -32,7 +32,7 @@ from kernfit.specialize.scope import Scope, TensorRef
 from kernfit.specialize.syntax import Note, code, remarked, unparse
 from kernfit.templates._shared.assumptions import MultipleOf
 
-LAUNCH_OPTIONS = ("num_warps", "num_stages", "maxnreg")
+LAUNCH_OPTIONS = ("num_warps", "num_stages", "maxnreg", "fine_grain")
 HOST_HELPERS = ("bit_length", "cdiv", "itemsize", "next_power_of_2")
 
 
@@ -122,7 +122,7 @@ class Linker:
             if key == "name":
                 title = value_of(value)
             elif key in LAUNCH_OPTIONS:
-                if value_of(option := fold(value, scope)) is not None:
+                if value_of(option := fold(value, scope)) not in (None, False):
                     options[key] = option
             elif tensor := _tensor(value, scope):
                 inner.bound.pop(key, None)

@@ -1,12 +1,13 @@
 """Which knobs to try next for one variant, and when a choice is better."""
 
+import functools
 import itertools
 import random
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from kernfit.cases import completed, evaluate
-from kernfit.render import SHARED_MEMORY
+from kernfit.render import SHARED_MEMORY, fixed_knobs, host_scope
 from kernfit.spec import Knob, Value
 from kernfit.tune.candidates import Measurement, sample_cases
 from kernfit.variants import Variant
@@ -39,15 +40,22 @@ class Search:
         self.identities: dict[str, Knobs] = {}
         self.idle: set[str] = set()  # knobs that these samples' launches do not use
         self.settled = False
+        self.effective = functools.cache(self._effective)
         family = variant.source.spec
         self.knobs = [
             it for it in family.all(Knob) if it.choices and it.name not in variant.knobs
         ]
         self._values = completed(family, sample_cases(variant)[0].values)
         self._values |= {"processors": processors, "shared_memory": SHARED_MEMORY}
+        self._values |= {
+            "generic": False,
+            "known": lambda _: False,
+            "ceiling": lambda it: it,
+        }
 
-    def effective(self, knobs: Knobs) -> dict[str, Any]:
-        values, chosen = dict(self._values), dict(knobs) | dict(self.variant.knobs)
+    def _effective(self, knobs: Knobs) -> dict[str, Any]:
+        values = dict(self._values)
+        chosen = fixed_knobs(self.variant, host_scope(self.variant, dict(knobs))[0])
         for knob in self.variant.source.spec.all(Knob):
             values[knob.name] = chosen.get(knob.name, evaluate(knob.heuristic, values))
         return values

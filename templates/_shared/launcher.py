@@ -1,28 +1,20 @@
 """Compiles a plan for a GPU, and replays it with little host time."""
 
-from collections.abc import Callable
+import functools
 from typing import Any
 
 import torch
+import triton
 from triton.runtime.errors import OutOfResources
 
 from .card import card_of
+from .compiler import compile_here, fitted
 from .plan import Buffer, DoesNotFit, Launch, Plan
 from .signature import Tensors
 
 Results = list[torch.Tensor | None]
-
-
-def fitted(launch: Launch, build: Callable[..., Any], shared_memory: int) -> Any:
-    """Compile with the deepest pipeline, up to the one asked for, that fits."""
-    for stages in range(launch.options.get("num_stages", 3), 0, -1):
-        compiled = build(**launch.options | {"num_stages": stages})
-        if compiled.metadata.shared <= shared_memory:
-            return compiled
-    raise DoesNotFit(
-        f"{compiled.name} needs {compiled.metadata.shared} bytes of shared memory; "
-        f"the card has {shared_memory}"
-    )
+HOOKS = triton.knobs.runtime
+HEAD = 9  # arguments of a launch before the kernel's own
 
 
 def allocate(plan: Plan, device: torch.device) -> Results:
@@ -44,47 +36,65 @@ class Launcher:
         with torch.cuda.device(device):
             self.steps = [self._prepare(launch) for launch in plan.launches]
 
-    def _prepare(self, launch: Launch) -> tuple[Any, list[Any], list[Any]]:
-        def build(**options: Any) -> Any:
-            return launch.kernel.warmup(*launch.args, grid=(1,), **options)
-
+    def _prepare(self, launch: Launch) -> tuple[Any, Any, list[Any], list[Any]]:
+        build = functools.partial(compile_here, launch, self.index)
         compiled = fitted(launch, build, card_of(self.device).shared_memory)
         try:
-            runner = compiled[launch.programs, 1, 1]
+            hooked = compiled[launch.programs, 1, 1]  # loads it, and keeps it alive
         except OutOfResources as problem:
             raise DoesNotFit(str(problem)) from problem
+        # The grid, the stream, the kernel, and no hooks.
+        head = [
+            launch.programs,
+            1,
+            1,
+            0,
+            compiled.function,
+            compiled.packed_metadata,
+            None,
+            None,
+            None,
+        ]
         addresses = [
             (position, arg.slot, arg.offset)
-            for position, arg in enumerate(launch.args)
+            for position, arg in enumerate(launch.args, HEAD)
             if isinstance(arg, Buffer)
         ]
-        return runner, list(launch.args), addresses
+        return compiled.run, hooked, [*head, *launch.args], addresses
 
     def __call__(self, tensors: Tensors, pointers: list[int]) -> Results:
-        if torch._C._cuda_getDevice() != self.index:
-            with torch.cuda.device(self.device):
-                return self._launch(pointers)
-        return self._launch(pointers)
-
-    def _launch(self, pointers: list[int]) -> Results:
-        plan = self.plan
-        results = allocate(plan, self.device)
-        pointers = pointers + [0 if it is None else it.data_ptr() for it in results]
+        """`pointers`, the addresses of the tensors, grows by those of the results."""
+        device, plan = self.device, self.plan
+        results: Results = []
+        for it in plan.results:
+            result = it and torch.empty(it.shape, dtype=it.dtype, device=device)
+            results.append(result)
+            pointers.append(0 if result is None else result.data_ptr())
         if plan.workspace:
-            workspace = torch.empty(
-                plan.workspace, dtype=torch.uint8, device=self.device
-            )
+            workspace = torch.empty(plan.workspace, dtype=torch.uint8, device=device)
             pointers.append(workspace.data_ptr())
         else:
             pointers.append(0)
-        self.replay(pointers)
+        if torch._C._cuda_getDevice() == self.index:
+            self.replay(pointers)
+        else:
+            with torch.cuda.device(device):
+                self.replay(pointers)
         return results
 
     def replay(self, pointers: list[int]) -> None:
         """Launch on the current stream, given the address of each slot."""
         stream = torch._C._cuda_getCurrentRawStream(self.index)
-        for runner, template, addresses in self.steps:
+        hook = (
+            HOOKS.launch_enter_hook
+        )  # set by profilers, which need Triton's slow path
+        profiled = getattr(hook, "calls", hook)
+        for run, hooked, template, addresses in self.steps:
             args = template.copy()
+            args[3] = stream
             for position, slot, offset in addresses:
                 args[position] = pointers[slot] + offset
-            runner(*args, stream=stream)
+            if profiled:
+                hooked(*args[HEAD:], stream=stream)
+            else:
+                run(*args)

@@ -53,6 +53,7 @@ class Launch:
     programs: int
     args: tuple[Any, ...]
     options: dict[str, Any]
+    fine_grain: bool
 
 
 class Plan:
@@ -101,7 +102,14 @@ class Plan:
         self.workspace += nbytes + -nbytes % 256
         return buffer
 
-    def run(self, kernel: Any, programs: int, *args: Any, **options: Any) -> None:
+    def run(
+        self,
+        kernel: Any,
+        programs: int,
+        *args: Any,
+        fine_grain: bool = False,
+        **options: Any,
+    ) -> None:
         """Launch on a grid of one axis, as the other two stop at 65,535."""
         if programs > MAX_OFFSET:
             raise ValueError(f"this call needs {programs} programs; a grid holds 2^31")
@@ -109,4 +117,4 @@ class Plan:
             if not self.card.architecture.startswith("sm_"):
                 options.pop("maxnreg", None)
             options["enable_fp_fusion"] = True
-            self.launches.append(Launch(kernel, programs, args, options))
+            self.launches.append(Launch(kernel, programs, args, options, fine_grain))

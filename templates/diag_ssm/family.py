@@ -17,7 +17,7 @@ CALL = [
     Dtype("dtype", "of u and y"),
     Dtype("coefficients", "of A, B and C", (*FLOATS, "complex64"), default="float32"),
     Dtype("skip_dtype", "of D", default="float32"),
-    Size("batch", "sequences", samples=(2, 18, 1), typical=16, varies=True),
+    Size("batch", "sequences", samples=(18, 2, 1), typical=16, varies=True),
     Size("H", "heads", samples=(2, 1), typical=1024),
     Size("N", "states a head", samples=(12, 5, 140), typical=64),
     Size("L", "steps", samples=(150, 4300, 3), typical=4096, varies=True),
@@ -46,16 +46,22 @@ KNOBS = [
     Knob("STATES", "max(16, next_power_of_2(N))"),
     Knob("CHUNK", "64 if dtype == bfloat16 else 32", (16, 32, 64, 128)),
     Knob("WARPS", "4", (1, 2, 4, 8)),
-    Knob("STAGES", "3", (1, 2, 3, 4, 5, 6)),
+    Knob("STAGES", "5", (1, 2, 3, 4, 5, 6)),
     Knob(
         "SWEEP",
         "L <= 512 or batch >= 6 and H * cdiv(batch, 16) >= processors",
         (True, False),
     ),
     Knob("REGISTERS", "None", (None, 96, 128, 168)),
-    Knob("SCAN_CHUNK", "64", (32, 64, 128)),
-    Knob("SCAN_CHUNKS", "64", (16, 32, 64, 128)),
+    Knob("SCAN_CHUNK", "64", (32, 64)),
+    # Under 64 rows, tiles of few states stay off Hopper's wgmma: see docs/design.md.
+    Knob(
+        "SCAN_CHUNKS",
+        "32 if is_complex or N <= 32 else 128 if L > 4096 else 64",
+        (16, 32, 64, 128),
+    ),
     Knob("SCAN_STATES", "32 if is_complex else 64", (16, 32, 64, 128)),
+    Knob("SCAN_STAGES", "3", (1, 2, 3, 4)),
     Knob("SCAN_WARPS", "4", (2, 4, 8)),
 ]
 
@@ -74,7 +80,7 @@ FAMILY = Family(
 BACKWARD = Backward(
     [
         *KNOBS,
-        Knob("SPAN", "32", (16, 32, 64)),
+        Knob("SPAN", "64 if dtype == bfloat16 else 32", (16, 32, 64)),
         Knob("SUM_STATES", "32 if is_complex else 64", (16, 32, 64, 128)),
         Knob("SUM_WARPS", "4", (1, 2, 4, 8)),
     ]

@@ -25,22 +25,30 @@ def tiling(whole: str, work: str) -> list[Knob]:
             "None if work != float32 else precision",
         ),
         Knob("row_bytes", f"max(16, next_power_of_2({whole})) * itemsize(work)"),
+        Knob("decoding", "T <= 16 if generic else known(T <= 16)"),
         Knob("room", "max(8192, min(32768, next_power_of_2(shared_memory) // 8))"),
         Knob(
             "BLOCK_T",
-            "16 if known(T <= 16) else max(16, min(64, room // row_bytes))",
+            "16 if decoding else max(16, min(64, room // row_bytes))",
             (16, 32, 64, 128),
         ),
+        Knob("BLOCK_V", "max(16, min(64, 32768 // row_bytes))", (16, 32, 64, 128)),
+        # On two warps, narrow heads stay off Hopper's wgmma: see docs/design.md.
         Knob(
-            "BLOCK_V", "max(16, min(128, 32768 // row_bytes))", (16, 32, 64, 128, 256)
+            "WARPS",
+            "2 if min(K, V) <= 32 and max(K, V) <= 128 else 8 if row_bytes * min(BLOCK_V, max(V, 64)) > 16384 else 4",
+            (2, 4, 8),
         ),
-        Knob("WARPS", "8 if row_bytes * min(BLOCK_V, V) > 16384 else 4", (2, 4, 8)),
         Knob(
             "STAGES",
-            "1 if row_bytes > 1024 else 3 if row_bytes < 512 else 2",
+            "1 if row_bytes > 1024 else 3 if row_bytes < 512 and (work != float16 or normalize) else 2",
             (1, 2, 3, 4, 5),
         ),
-        Knob("WAVES", "2 if row_bytes <= 128 else 1", (0, 1, 2, 3, 4)),
+        Knob(
+            "WAVES",
+            "4 if WARPS == 2 else 2 if row_bytes <= 128 else 1",
+            (0, 1, 2, 3, 4),
+        ),
     ]
 
 

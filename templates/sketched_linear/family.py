@@ -62,10 +62,11 @@ KNOBS = [
     ),
     Knob("BLOCK_O", "64 if few else 128", TILES),
     Knob("WARPS", "4 if few else 8", (2, 4, 8)),
-    Knob("STAGES", "3 if work == float32 else 4", (2, 3, 4, 5, 6)),
+    Knob("STAGES", "3 if work == float32 else 5 if FUSED else 4", (2, 3, 4, 5, 6)),
     Knob("UP_DEPTH", "32 if work == float32 else 128 if few else 64", TILES),
     Knob("UP_WARPS", "4 if few else 8", (2, 4, 8)),
     Knob("UP_STAGES", "3", (1, 2, 3, 4)),
+    Knob("STREAMING", "False", (False, True)),
     Knob("WAVES", "1", (1, 2, 4)),
 ]
 
@@ -85,11 +86,11 @@ FAMILY = Family(
 BACKWARD = Backward(
     [
         *KNOBS,
-        Knob("FEATURES", "128", (32, 64, 128, 256)),
-        Knob("ROWS", "64 if work == bfloat16 else 32", (32, 64, 128)),
+        Knob("FEATURES", "64", (32, 64, 128)),
+        Knob("ROWS", "128 if work == bfloat16 else 64", (32, 64, 128)),
         Knob("ROW_WARPS", "4", (4, 8)),
         Knob("ROW_STAGES", "4 if work == bfloat16 else 2", (2, 3, 4, 5)),
-        Knob("ROW_WAVES", "2", (1, 2, 3, 4)),
+        Knob("ROW_WAVES", "1", (1, 2, 3, 4)),
     ],
     saved={"hidden": None},
 )

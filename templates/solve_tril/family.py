@@ -44,7 +44,7 @@ FAMILY = Family(
         *CALL,
         Output("X", "B T H width", "output_dtype"),
         PRECISION,
-        Knob("WARPS", "2", (1, 2, 4, 8)),
+        Knob("WARPS", "1", (1, 2, 4)),
         Knob("REGISTERS", "None", (None, 64, 96, 128, 168)),
     ],
 )
