@@ -24,7 +24,9 @@ def _evictor() -> torch.Tensor:
 def _replays(run: Callable[[], object], calls: int) -> list[float]:
     """Microseconds a call, with the cache evicted by reading before each."""
     evictor, graph = _evictor(), torch.cuda.CUDAGraph()
-    stream = torch.cuda.Stream()
+    stream = torch.cuda.current_stream()
+    if stream == torch.cuda.default_stream():
+        stream = torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         graph.capture_begin()
@@ -64,3 +66,15 @@ def copy_bandwidth() -> float:
     source = torch.randn(2**26, device="cuda")
     target = torch.empty_like(source)
     return 2 * source.nbytes / time_call(lambda: target.copy_(source)).microseconds
+
+
+def time_eager(run: Callable[..., object], /, *args: object, **kwargs: object) -> float:
+    """Microseconds a call, gaps between kernels included, for what no graph can hold."""
+    start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    run(*args, **kwargs)
+    start.record()
+    for _ in range(3):
+        run(*args, **kwargs)
+    stop.record()
+    stop.synchronize()
+    return float(start.elapsed_time(stop) * 1e3 / 3)

@@ -21,6 +21,7 @@ FAMILY = Family(
             default=1,
             samples=(1, 2),
             typical=1,
+            varies=True,
         ),
         Size(
             "middle",
@@ -28,6 +29,7 @@ FAMILY = Family(
             default=1,
             samples=(2, 1),
             typical=1,
+            varies=True,
         ),
         Size(
             "batch",

@@ -1,0 +1,125 @@
+"""The calls that are compared. Those named "untuned" run on a generic variant."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+BF16, FP32 = torch.bfloat16, torch.float32
+OFFSETS = [0, 37, 4133, 4134, 12000, 12777, 20001, 29000, 32768]
+
+
+@dataclass(frozen=True)
+class Workload:
+    """`trained` are the positions of the inputs that get a gradient."""
+
+    inputs: list[Tensor]
+    options: dict[str, Any] = field(default_factory=dict)
+    trained: tuple[int, ...] = ()
+
+
+def normal(*shape: int, dtype: torch.dtype = FP32, scale: float = 1.0) -> Tensor:
+    return torch.randn(shape, device="cuda").mul_(scale).to(dtype)
+
+
+def mul_sum(*shape: int) -> Workload:
+    return Workload([normal(*shape, dtype=BF16), normal(*shape[:-1], 1, dtype=BF16)])
+
+
+def diag_ssm(
+    u: tuple[int, ...],
+    H: int,
+    N: int,
+    dtype: torch.dtype = BF16,
+    rotating: bool = False,
+    train: bool = False,
+) -> Workload:
+    damping = 10 ** torch.empty(H, N, device="cuda").uniform_(-3.5, -1)
+    A, B, C = torch.exp(-damping), normal(H, N), normal(H, N)
+    if rotating:
+        A = torch.polar(A, damping * torch.pi * torch.arange(N, device="cuda"))
+        B, C = torch.complex(B, normal(H, N)), torch.complex(C, normal(H, N))
+    return Workload([normal(*u, dtype=dtype), A, B, C], trained=(0, 1, 2, 3) * train)
+
+
+def attention(
+    *shape: int, packed: bool = False, normalize: bool = False, train: bool = False
+) -> Workload:
+    q, k, v = (normal(*shape, dtype=BF16) for _ in range(3))
+    options: dict[str, Any] = {"normalize": normalize}
+    if packed:
+        options["cu_seqlens"] = torch.tensor(OFFSETS, device="cuda")
+    return Workload(
+        [q.abs(), k.abs(), v] if normalize else [q, k, v], options, (0, 1, 2) * train
+    )
+
+
+def block_attention(dtype: torch.dtype) -> Workload:
+    inputs = [normal(2, 8, 1024, 128, dtype=dtype).transpose(1, 2) for _ in range(3)]
+    return Workload(inputs, {"mask": "block", "chunk_size": 32})
+
+
+def solve_tril(B: int, T: int, H: int, BT: int, packed: bool = False) -> Workload:
+    """FLA needs zeros on and above the diagonal."""
+    spans = pairwise(OFFSETS if packed else [0, T])
+    place = torch.cat(
+        [torch.arange(stop - start, device="cuda") % BT for start, stop in spans]
+    )
+    A = normal(B, T, H, BT, scale=1 / 8) * (
+        torch.arange(BT, device="cuda") < place.view(T, 1, 1)
+    )
+    offsets = torch.tensor(OFFSETS, device="cuda") if packed else None
+    return Workload(
+        [A], {"cu_seqlens": offsets, "output_dtype": BF16 if packed else FP32}
+    )
+
+
+def sketched(
+    rows: int, width: int, rank: int, dtype: torch.dtype = BF16, train: bool = False
+) -> Workload:
+    down = [normal(2, width, rank, dtype=dtype, scale=width**-0.5) for _ in range(2)]
+    up = [normal(2, rank, width, dtype=dtype, scale=rank**-0.5) for _ in range(2)]
+    x, bias = normal(rows, width, dtype=dtype), normal(width, dtype=dtype, scale=0.1)
+    return Workload([x, down[0], *up, down[1], bias], trained=(0, 1, 2, 5) * train)
+
+
+WORKLOADS: dict[str, Callable[[], Workload]] = {
+    "mul_sum/small": partial(mul_sum, 32, 2, 256, 256),
+    "mul_sum/small, rows of 225": partial(mul_sum, 32, 2, 256, 225),
+    "mul_sum/large, rows of 225": partial(mul_sum, 256, 2, 1024, 225),
+    "mul_sum/8 experts": partial(mul_sum, 8192, 8, 1, 4096),
+    "mul_sum/untuned, rows of 333": partial(mul_sum, 128, 3, 1000, 333),
+    "diag_ssm/2048 states, shared input": partial(diag_ssm, (8192,), 1024, 2048, FP32),
+    "diag_ssm/real": partial(diag_ssm, (16, 1024, 4096), 1024, 64),
+    "diag_ssm/complex": partial(diag_ssm, (16, 1024, 4096), 1024, 32, rotating=True),
+    "diag_ssm/fp32": partial(diag_ssm, (16, 1024, 4096), 1024, 64, FP32),
+    "diag_ssm/training": partial(diag_ssm, (8, 512, 2048), 512, 64, train=True),
+    "diag_ssm/untuned, batch 1": partial(diag_ssm, (1, 768, 8192), 768, 48),
+    "linear_attention/block mask, fp32": partial(block_attention, FP32),
+    "linear_attention/block mask": partial(block_attention, BF16),
+    "linear_attention/heads of 128": partial(attention, 8, 4096, 16, 128),
+    "linear_attention/heads of 64": partial(attention, 8, 4096, 32, 64),
+    "linear_attention/65,536 tokens": partial(attention, 1, 65536, 4, 128),
+    "linear_attention/packed": partial(attention, 1, 32768, 16, 128, packed=True),
+    "linear_attention/normalized": partial(attention, 8, 4096, 16, 128, normalize=True),
+    "linear_attention/training": partial(attention, 8, 4096, 16, 128, train=True),
+    "linear_attention/heads of 256": partial(attention, 8, 4096, 8, 256),
+    "linear_attention/untuned, short, heads of 96": partial(attention, 1, 512, 16, 96),
+    "solve_tril/16": partial(solve_tril, 4, 8192, 32, 16),
+    "solve_tril/32": partial(solve_tril, 4, 8192, 32, 32),
+    "solve_tril/64": partial(solve_tril, 4, 8192, 32, 64),
+    "solve_tril/64, packed, to bf16": partial(
+        solve_tril, 1, 32768, 32, 64, packed=True
+    ),
+    "solve_tril/untuned, batch 1": partial(solve_tril, 1, 4096, 12, 32),
+    "sketched_linear/fp32": partial(sketched, 4096, 8192, 64, FP32),
+    "sketched_linear/bf16": partial(sketched, 16384, 4096, 32),
+    "sketched_linear/decoding": partial(sketched, 16, 8192, 64),
+    "sketched_linear/training": partial(sketched, 16384, 4096, 32, train=True),
+    "sketched_linear/untuned, rank 8": partial(sketched, 8192, 3000, 8),
+    "sketched_linear/untuned, rank 256": partial(sketched, 8192, 4096, 256),
+}

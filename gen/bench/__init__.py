@@ -1,0 +1,1 @@
+"""Times the variants of a package beside the generic one and PyTorch."""
