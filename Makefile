@@ -1,0 +1,72 @@
+# Each target sets up what it needs in .venv. To use an environment that already has
+# everything, with no set-up and no network, name it: make test-gpu PYTHON=python3
+# ARGS goes to the tool that a target runs: make test ARGS="-k writer"
+
+ifeq ($(origin PYTHON),command line)
+GENERATOR :=
+DEV :=
+BENCH :=
+else
+PYTHON := .venv/bin/python
+GENERATOR := .venv/ready-generator
+DEV := .venv/ready-dev
+BENCH := .venv/ready-bench
+endif
+
+KERNFIT := $(PYTHON) -m kernfit
+PYTEST := OMP_NUM_THREADS=1 $(PYTHON) -m pytest -n auto --maxprocesses 16
+SAMPLED_TARGETS := sm_80 sm_89 sm_100 gfx942
+NEWEST_TRITON := 3.9.0
+NEWEST := .venv/triton-$(NEWEST_TRITON)
+ON_NEWEST := PYTHONPATH="$(CURDIR)/$(NEWEST)"
+
+.PHONY: help gen check test test-gpu test-newest lint compile bench setup gpu
+.NOTPARALLEL:
+
+help:  ## List the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-12s %s\n", $$1, $$2}' Makefile
+
+gen: $(GENERATOR)  ## Write generated/ from kernels.toml and templates/
+	$(KERNFIT) gen $(ARGS)
+
+check: $(GENERATOR)  ## Fail if generated/ is not what `make gen` would write
+	$(KERNFIT) gen --check $(ARGS)
+
+test: $(DEV)  ## Run the tests: on a GPU if there is one, else in Triton's interpreter
+	$(PYTEST) $(ARGS)
+
+test-gpu: gpu  ## Run the tests on a GPU, and fail without one
+	$(PYTEST) $(ARGS)
+
+test-newest: $(DEV) $(NEWEST)/triton  ## A shorter run on the newest supported Triton
+	$(ON_NEWEST) $(PYTHON) -c 'import triton; assert triton.__version__ == "$(NEWEST_TRITON)"'
+	$(ON_NEWEST) $(PYTEST) tests/test_cases.py
+	$(ON_NEWEST) $(KERNFIT) verify mul_sum
+	$(ON_NEWEST) $(KERNFIT) verify --compile-only --target sm_90 --every 12
+
+lint: $(DEV)  ## ruff and black on everything, mypy on the source
+	$(PYTHON) -m ruff check .
+	$(PYTHON) -m black --check --quiet --diff .
+	$(PYTHON) tools/typecheck.py
+
+compile: $(DEV)  ## Compile every variant for sm_90, and a sample for the other targets
+	$(KERNFIT) verify --compile-only --target sm_90 $(ARGS)
+	$(KERNFIT) verify --compile-only $(SAMPLED_TARGETS:%=--target %) --every 6 $(ARGS)
+
+bench: gpu $(BENCH)  ## Compare with other libraries on this GPU
+	$(PYTHON) benchmarks/compare.py $(ARGS)
+
+setup: $(DEV)  ## Only set up .venv
+
+gpu: $(DEV)
+	@$(PYTHON) -c 'import sys; from kernfit.workers import has_gpu; \
+	has_gpu() or sys.exit("error: this target needs a GPU, and torch sees none (or TRITON_INTERPRET is set)")'
+
+.venv/ready-dev: .venv/ready-generator
+.venv/ready-bench: .venv/ready-dev
+.venv/ready-%: pyproject.toml tools/environment.py
+	python3 tools/environment.py $*
+	@touch $@
+
+$(NEWEST)/triton:
+	$(PYTHON) -m pip install --quiet --no-deps --target $(NEWEST) triton==$(NEWEST_TRITON)
