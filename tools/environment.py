@@ -28,6 +28,8 @@ print(f"triton=={triton.__version__.partition('+')[0]}")
 
 def ask(python: Path | str, code: str) -> str | None:
     """What this code prints, or None if it fails."""
+    if not Path(python).exists():
+        return None
     done = subprocess.run([python, "-c", code], capture_output=True, text=True)
     return None if done.returncode else done.stdout.strip()
 
