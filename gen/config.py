@@ -9,12 +9,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from kernfit.entries import Entry, at
+from kernfit.entries import Entry, at, told_apart
 from kernfit.errors import UserError, quoted
 from kernfit.families import Source, load_families
 from kernfit.spelling import lookup, named, whole, word
 from kernfit.targets import TARGETS
-from kernfit.variants import GENERIC, Variant, dispatch_order, shadowed
+from kernfit.variants import GENERIC, Variant, dispatch_order, overflows, shadowed
 
 FORMAT = 1
 MOST_VARIANTS = 10_000
@@ -120,7 +120,9 @@ def parse_config(text: str, path: Path) -> Config:
 
 def _document(text: str, path: Path) -> dict[str, Any]:
     try:
-        return tomllib.loads(text)
+        document = tomllib.loads(text)
+        repr(document)  # fails on a number too long, or a table too deep, to quote
+        return document
     except (ValueError, RecursionError) as problem:
         match = re.search(r"at line (\d+)", str(problem))
         if not match:
@@ -150,10 +152,17 @@ def _entries(
     ]
     if len(lines) != len(tables):
         lines = [""] * len(tables)
-    return [
-        Entry(source, table, f"{path}{line}: [[{source.name}]] entry {number}")
-        for number, (table, line) in enumerate(zip(tables, lines, strict=True), 1)
-    ]
+    entries = []
+    for number, (table, line) in enumerate(zip(tables, lines, strict=True), 1):
+        place = f"{path}{line}: [[{source.name}]] entry {number}"
+        for it in table:
+            if word(it) in SETTINGS and it not in source.spec.axes:
+                raise UserError(
+                    f"{place}: {word(it)} is a setting of the whole file; "
+                    "move it above the first table"
+                )
+        entries.append(Entry(source, table, place))
+    return entries
 
 
 def _names(
@@ -173,7 +182,7 @@ def _names(
 
 def _out(value: object, folder: Path) -> Path:
     """The one setting that is a path. It cannot lead out of the config's folder."""
-    if isinstance(value, str) and value.isprintable():
+    if isinstance(value, str) and value.isprintable() and value.strip()[:1] != "~":
         out = folder / os.path.normpath(value.strip().replace("\\", "/"))
         if folder.resolve() in out.resolve().parents:
             return out
@@ -187,7 +196,7 @@ def _ordered(
     source: Source, requested: list[Variant], warnings: list[str]
 ) -> list[Variant]:
     found: dict[str, Variant] = {}
-    for variant in requested:
+    for variant in told_apart(requested):
         first = found.setdefault(variant.name, variant)
         assert first.assumptions == variant.assumptions, variant.label
         if first.entry != variant.entry and not source.is_backward:
@@ -195,6 +204,11 @@ def _ordered(
         if variant.dispatched and not first.dispatched:
             found[variant.name] = replace(first, dispatched=True)
     variants = dispatch_order([*found.values(), Variant(source, GENERIC)])
+    warnings += [
+        f"{it.entry}: {it.name} can never win, as its offsets need index_bits = 64"
+        for it in variants
+        if overflows(it) and not source.is_backward
+    ]
     warnings += [
         f"{loser.entry}: {loser.name} can never win, as {winner.name} takes all its calls"
         for loser, winner in shadowed(variants)

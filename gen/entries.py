@@ -5,7 +5,8 @@ import hashlib
 import itertools
 import keyword
 import math
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -66,6 +67,9 @@ class Entry:
         self.samples: list[dict[str, Value]] = []
         with at(place):
             self._read(table, tree, ())
+            keys = {key[0] for key in self.options}
+            if "backward_knobs" in keys and "backward" not in keys:
+                raise UserError("backward_knobs needs backward = true")
 
     def _read_samples(self, value: Any) -> None:
         for table in value if isinstance(value, list) else [value]:
@@ -285,14 +289,14 @@ class _Request:
     def _spell_axis(self, axis: Axis) -> None:
         value = self.assumptions.get(axis.name, DYNAMIC)
         default: object = axis.default
-        if isinstance(axis, Dtype):
-            default = self.assumptions.get(axis.default, axis.default)
+        if isinstance(axis, Dtype) and axis.default in self.family.axes:
+            default = self.assumptions.get(axis.default, DYNAMIC)
         if value == default:
             return
         if value == DYNAMIC:
             self.words.append(f"any_{axis.name}")
         elif isinstance(axis, Dtype):
-            prefix = "" if default == DYNAMIC else axis.name.removesuffix("dtype")
+            prefix = "" if axis.default == DYNAMIC else axis.name.removesuffix("dtype")
             self.words.append(
                 f"{prefix.rstrip('_')}_{SHORT_DTYPES[str(value)]}".lstrip("_")
             )
@@ -314,6 +318,18 @@ class _Request:
                 )
         if unusual:
             self.words.append(_digest(unusual))
+
+
+def told_apart(variants: Sequence[Variant]) -> list[Variant]:
+    """Where a family's words spell two requests alike, each name gets a digest."""
+    digests = [_digest((it.assumptions, it.knobs)) for it in variants]
+    meanings = Counter(
+        name for name, _ in set(zip((it.name for it in variants), digests, strict=True))
+    )
+    return [
+        replace(it, name=f"{it.name}_{digest}") if meanings[it.name] > 1 else it
+        for it, digest in zip(variants, digests, strict=True)
+    ]
 
 
 def _name(words: list[str]) -> str:

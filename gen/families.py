@@ -1,5 +1,6 @@
 """Finds families by path: the built-in ones, and those beside a config."""
 
+import ast
 import importlib.util
 import keyword
 import re
@@ -12,6 +13,7 @@ from kernfit import templates
 from kernfit.errors import UserError
 from kernfit.spec import (
     Backward,
+    Declaration,
     Derived,
     Dtype,
     Family,
@@ -20,6 +22,7 @@ from kernfit.spec import (
     Input,
     Knob,
     Output,
+    Rule,
     Size,
     Switch,
     Tensor,
@@ -109,7 +112,7 @@ def _load(folder: Path) -> Source:
 
 def _backward(family: Family, gradients: Backward) -> Family:
     """The family whose outputs are the gradients of this one's inputs."""
-    items = [
+    items: list[Declaration] = [
         it for it in family.declarations if not isinstance(it, Output | Knob | Switch)
     ]
     for index, y in enumerate(family.all(Output)):
@@ -145,9 +148,20 @@ def _check(family: Family, path: Path) -> None:
             raise UserError(f"{path}: {name!r} is declared twice")
         if not name.isidentifier() or keyword.iskeyword(name):
             raise UserError(f"{path}: {name!r} is not a Python name")
+    formulas = [it.expression for it in family.all(Derived)]
+    formulas += [it.expression for it in family.all(Rule)]
+    for text in [*formulas, *(it.heuristic for it in family.all(Knob))]:
+        try:
+            ast.parse(text.strip(), mode="eval")
+        except (AttributeError, SyntaxError):
+            raise UserError(
+                f"{path}: {text!r} is not a Python expression in quotes"
+            ) from None
     if not family.all(Output):
         raise UserError(f"{path}: the family declares no Output")
-    derived = {it.name for it in (*family.all(Derived), *family.all(Switch))}
+    derived = {
+        it.name for it in family.declarations if isinstance(it, Derived | Switch)
+    }
     for tensor in family.all(Tensor):
         uses = [(Size, dim) for dim in tensor.dims]
         for kind, name in [*uses, (Dtype, tensor.dtype), (Flag, tensor.when)]:

@@ -58,7 +58,15 @@ def cores() -> int:
 
 
 def _copy(path: Path) -> str:
-    return path.read_text("utf-8-sig")
+    """A broken module must not replace one that works."""
+    try:
+        text = path.read_text("utf-8-sig")
+        ast.parse(text)
+    except SyntaxError as problem:
+        raise UserError(f"{path}:{problem.lineno}: {problem.msg}") from None
+    except UnicodeDecodeError:
+        raise UserError(f"{path}: not UTF-8; save the file as UTF-8") from None
+    return text
 
 
 def _modules(source: Source) -> list[Path]:

@@ -75,13 +75,11 @@ def choice(value: object, choices: Sequence[Value], also: Sequence[str] = ()) ->
     for it in choices:
         if isinstance(it, bool):
             found = SYNONYMS.get(text, ...) is it or number == int(it)
+        elif isinstance(it, int):
+            found = number == it
         else:
-            found = it in (
-                SYNONYMS.get(text, text),
-                text,
-                ... if number is None else number,
-            )
-        if found and not (isinstance(value, bool) and not isinstance(it, bool)):
+            found = it == SYNONYMS.get(text, text) or (bool(it) and word(it) == text)
+        if found:
             return it
     valid = [SHORT_DTYPES.get(str(it), spelled(it)) for it in choices]
     if len(text) > 5:

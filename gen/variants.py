@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from kernfit.families import Source
-from kernfit.spec import Derived, Family, Tensor, Value
+from kernfit.spec import Derived, Family, Input, Tensor, Value
 from kernfit.specialize.fold import fold
 from kernfit.specialize.nodes import expression, literal, name, same, value_of
 from kernfit.specialize.scope import Scope
@@ -20,6 +20,7 @@ from kernfit.templates._shared.assumptions import (
 
 GENERIC = "generic"
 Assumptions = Mapping[str, Assumption]
+Index = dict[tuple[object, ...], list["Variant"]]
 parsed = functools.cache(expression)
 
 
@@ -82,9 +83,14 @@ def may_be_given(tensor: Tensor, scope: Scope) -> bool:
 def implies(narrow: Assumptions, wide: Assumptions) -> bool:
     """Whether every call that satisfies `narrow` satisfies `wide`."""
     return all(
-        fact in narrow and _implies(narrow[fact], it, narrow)
+        _implies(narrow[fact], it, narrow) if fact in narrow else _moot(fact, narrow)
         for fact, it in wide.items()
     )
+
+
+def _moot(fact: str, assumptions: Assumptions) -> bool:
+    """Whether this is the stride of a dimension of size 1, which no guard looks at."""
+    return assumptions.get(fact.partition("_stride_")[2]) == 1
 
 
 def _implies(have: Assumption, want: Assumption, others: Assumptions) -> bool:
@@ -113,19 +119,37 @@ def dispatch_order(variants: Sequence[Variant]) -> list[Variant]:
 def shadowed(variants: Sequence[Variant]) -> Iterator[tuple[Variant, Variant]]:
     """Each variant that can never win, with one that always beats it."""
     # Indexed by exact values, so that long lists take linear time.
-    earlier: dict[tuple[str, ...], dict[tuple[object, ...], list[Variant]]] = {}
+    earlier: dict[tuple[str, ...], Index] = {}
     for variant in dispatch_order(variants):
         if variant.generic or not variant.dispatched:
             continue
         mine = variant.assumptions
-        rivals = (
-            rival
-            for facts, index in earlier.items()
-            for rival in index.get(tuple(mine.get(it, ...) for it in facts), [])
-        )
+        rivals = (it for group in earlier.items() for it in _rivals(mine, *group))
         if winner := next((it for it in rivals if implies(mine, it.assumptions)), None):
             yield variant, winner
             continue
         exact = {k: it for k, it in mine.items() if not isinstance(it, Loose)}
         index = earlier.setdefault(tuple(exact), {})
         index.setdefault(tuple(exact.values()), []).append(variant)
+
+
+def _rivals(mine: Assumptions, facts: Sequence[str], index: Index) -> list[Variant]:
+    """Of variants indexed by their values of `facts`, those that may agree with mine."""
+    moot = {it.partition("_stride_")[2] for it in facts if _moot(it, mine)}
+    if moot and moot.isdisjoint(facts):
+        return [it for group in index.values() for it in group]
+    return index.get(tuple(mine.get(it, ...) for it in facts), [])
+
+
+def overflows(variant: Variant) -> bool:
+    """Whether it assumes 32-bit offsets, and sizes and strides that exceed them."""
+    fixed = {k: it for k, it in variant.assumptions.items() if isinstance(it, int)}
+    return "index_bits" in fixed and any(
+        sum(
+            (fixed.get(dim, 1) - 1) * fixed.get(f"{tensor.name}_stride_{dim}", 0)
+            for dim in tensor.dims
+        )
+        >= 2**31
+        for tensor in variant.source.spec.all(Input)
+        if tensor.when is None
+    )
