@@ -127,9 +127,11 @@ def _document(text: str, path: Path) -> dict[str, Any]:
         match = re.search(r"at line (\d+)", str(problem))
         if not match:
             raise UserError(f"{path}: not valid TOML: {problem}") from None
-        line = text.split("\n")[int(match[1]) - 1].strip()
+        line = text.split("\n")[int(match[1]) - 1].strip(" \t")
         hint = ""
-        if str(problem).startswith("Invalid value"):
+        if "\N{NO-BREAK SPACE}" in line:
+            hint = "; replace the no-break space with a plain one"
+        elif str(problem).startswith("Invalid value"):
             hint = (
                 '; text goes in straight quotes, as in "bf16", and true is lower-case'
             )

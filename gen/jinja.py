@@ -68,8 +68,9 @@ def render(folder: Path, template: str, context: dict[str, Any]) -> str:
             for it in frames
             if it.filename.endswith(".jinja")
         ]
-        missing = isinstance(problem, jinja2.TemplateNotFound)
-        cause = f"no template {problem}" if missing else str(problem).split("\n")[0]
+        cause = str(problem).split("\n")[0]
+        if isinstance(problem, jinja2.TemplateNotFound):
+            cause = f"no template {problem.name}"
         raise UserError(f"{places[-1] if places else folder}: {cause}") from problem
 
 

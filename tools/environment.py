@@ -36,7 +36,15 @@ def ask(python: Path | str, code: str) -> str | None:
 
 def install(*arguments: str) -> None:
     print("pip install", *arguments, flush=True)
-    command = [str(PYTHON), "-m", "pip", "install", "--quiet", *arguments]
+    command = [
+        str(PYTHON),
+        "-m",
+        "pip",
+        "install",
+        "--quiet",
+        "--no-warn-conflicts",
+        *arguments,
+    ]
     subprocess.run(command, cwd=ROOT, check=True)
 
 
