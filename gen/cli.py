@@ -7,7 +7,8 @@ from typing import Annotated
 
 import typer
 
-from kernfit import listing, writer
+from kernfit import capture as capturing
+from kernfit import listing, scaffold, writer
 from kernfit.config import load_config
 from kernfit.console import errors, show, warn
 from kernfit.errors import UserError
@@ -39,6 +40,24 @@ Families = Annotated[
     typer.Argument(metavar="[FAMILY]...", help="Only these. [default: all]"),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
+
+
+@app.command()
+def init(config: ConfigPath = DEFAULT) -> None:
+    """Write a starter config, which requests nothing yet."""
+    scaffold.write_config(config)
+    show(f"wrote {config}; `kernfit capture SCRIPT` adds entries to it")
+
+
+@app.command()
+def new(
+    name: Annotated[str, typer.Argument(metavar="NAME", help="The operation's name.")],
+    config: ConfigPath = DEFAULT,
+) -> None:
+    """Write a working family into templates/NAME, and request one variant of it."""
+    folder = scaffold.write_family(name, config)
+    show(f"wrote {folder}, and added [[{name}]] to {config}")
+    show(f"Next: `kernfit gen`, then `kernfit verify {name}`")
 
 
 @app.command()
@@ -128,6 +147,21 @@ def verify(
     raise typer.Exit(
         not verifying.verify([] if compile_only else jobs, compiling, as_json)
     )
+
+
+@app.command(context_settings={"allow_interspersed_args": False})
+def capture(
+    script: Annotated[
+        Path, typer.Argument(metavar="SCRIPT", help="A Python script to run.")
+    ],
+    arguments: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[ARG]...", help="All that follows is the script's."),
+    ] = None,
+    config: ConfigPath = DEFAULT,
+) -> None:
+    """Run a script, and add entries cut for the calls that it makes."""
+    raise typer.Exit(not capturing.capture(config, script, arguments or ()))
 
 
 @app.command()

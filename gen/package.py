@@ -11,11 +11,13 @@ from pathlib import Path
 
 from kernfit import jinja
 from kernfit.config import Config
+from kernfit.entry_point import missing_op
 from kernfit.errors import UserError
 from kernfit.families import SHARED, Source
 from kernfit.formatting import formatted
 from kernfit.records import tuned_knobs
 from kernfit.render import render_variant
+from kernfit.samples import render_samples
 from kernfit.table import render_table
 
 NOT_COPIED = ("__init__.py", "family.py", "reference.py")
@@ -31,6 +33,7 @@ def build_package(config: Config, warnings: list[str]) -> dict[str, str]:
     for source, variants in config.variants.items():
         files[f"{source.name}/__init__.py"] = f'"""Kernels for {source.name}."""\n'
         files |= {f"{source.name}/{it.name}": _copy(it) for it in _modules(source)}
+        files |= missing_op(source)
         named = {it.name: it for it in variants}
         tuned = tuned_knobs(config.path.parent, source, named, warnings)
         modules: dict[str, dict[str, str]] = {}
@@ -46,6 +49,7 @@ def build_package(config: Config, warnings: list[str]) -> dict[str, str]:
         jobs[f"{source.name}/table.py"] = partial(
             render_table, source, variants, modules
         )
+    jobs["_samples.py"] = partial(render_samples, config)
     jobs |= _surface([it for it in config.variants if not it.is_backward])
     for path in sorted(files.keys() & jobs.keys()):
         raise UserError(f"a family's own file has the name of a generated one: {path}")
