@@ -48,15 +48,18 @@ def _running(script: Path, arguments: Sequence[str], logs: Path) -> Iterator[str
     environment = os.environ | {"KERNFIT_CAPTURE": str(logs)}
     environment.pop("KERNFIT_STRICT", None)
     command = [sys.executable, "--", str(script), *arguments]
-    child = subprocess.Popen(command, env=environment)
+    child: subprocess.Popen[bytes] | None = None
     received: list[int] = []
 
     def pass_on(number: int, _: object) -> None:
         received.append(number)
-        if number != signal.SIGINT or not _in_foreground():
+        if child and (number != signal.SIGINT or not _in_foreground()):
             child.send_signal(number)
 
     with _handling(pass_on):
+        child = subprocess.Popen(command, env=environment)
+        if received:
+            child.send_signal(received[0])
         status = child.wait()
         if received:
             yield "was interrupted"

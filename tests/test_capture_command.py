@@ -116,7 +116,7 @@ def test_arguments_after_the_script_are_its_own():
     ],
 )
 def test_calls_are_kept_if_the_script_stops(ending, words, capsys):
-    assert capture(f"call(); time.sleep(0.1); {ending}") == 1
+    assert capture(f"call(); {ending}") == 1
     assert CONFIG.read_text().endswith(ENTRY)
     assert words in capsys.readouterr().err
 
