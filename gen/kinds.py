@@ -64,7 +64,9 @@ def kinds_of(source: Source, calls: Sequence[Call]) -> Iterator[Kind]:
         flags = {name: facts[name] for name in discrete if name in facts}
         for size in family.all(Size):
             # A batch with a fixed default stands for a dimension that calls may lack.
-            if size.varies and {it.facts.get(size.name) for it in alike} == {size.default}:
+            if size.varies and {it.facts.get(size.name) for it in alike} == {
+                size.default
+            }:
                 flags[size.name] = size.default
         present = [name for name in steady if name in facts]
         for fixed, sized in _by_size(family, alike, present, flags):

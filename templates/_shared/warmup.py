@@ -75,7 +75,7 @@ class Warming:
         options: dict[str, Sequence[Any]] = {}
         for name in dict.fromkeys([*dims, *signature.choices]):
             limit = assumed.get(name)
-            most = signature.maxima.get(name, math.inf)
+            most = signature.maxima.get(name, MAX_OFFSET)
             if isinstance(limit, MultipleOf):
                 sizes = {cdiv(it, limit.n) * limit.n for it in SIZES}
                 options[name] = sorted(it for it in sizes if it <= most)
@@ -92,7 +92,8 @@ class Warming:
         """Each sample and its neighbours on every axis, then calls from all over."""
         options = self._options()
         first = {name: it[0] for name, it in options.items()}
-        for sample in [*self.extras["samples"].get(self.variant.name, []), {}]:
+        samples: list[Values] = self.extras["samples"].get(self.variant.name, [])
+        for sample in [*samples, {}]:
             yield first | sample
             for name, values in options.items():
                 yield from (first | sample | {name: it} for it in values)
@@ -156,7 +157,7 @@ def _specialization(launch: Launch) -> Hashable:
         elif isinstance(arg, Buffer):
             key.append(arg.dtype)
         elif type(arg) is not int:
-            key.append(type(arg))
+            key.append(type(arg).__name__)
         elif parameter.do_not_specialize:
             key.append(arg > MAX_OFFSET)
         else:
