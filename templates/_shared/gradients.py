@@ -120,6 +120,12 @@ class Differentiated(torch.autograd.Function):
         return tuple(results)
 
     @staticmethod
+    def jvp(ctx: Any, *_: Any) -> Any:
+        raise NotImplementedError(
+            f"{ctx.backward_.name} has no forward-mode derivative; use backward()"
+        )
+
+    @staticmethod
     def backward(ctx: Any, *upstream: Any) -> Any:
         backward, stored = ctx.backward_, ctx.saved_tensors
         tensors, saved = stored[: len(backward.inputs)], stored[len(backward.inputs) :]

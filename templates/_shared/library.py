@@ -120,7 +120,16 @@ class CustomOps:
 
     def _run_backward(self, *args: Any) -> list[torch.Tensor]:
         tensors, options = args[: self.count], args[self.count : -3]
-        return _filled(self.backward(tensors, options, *args[-3:]), args[0])
+        gradients = self.backward(tensors, options, *args[-3:])
+        wanted = zip(gradients, tensors, args[-1], strict=True)
+        # Exactly what `_gradient_shapes` promises, whatever `around_backward` did.
+        return _filled(
+            [
+                it.to(like.dtype).contiguous() if need and it is not None else None
+                for it, like, need in wanted
+            ],
+            args[0],
+        )
 
     def _gradient_shapes(self, *args: Any) -> list[torch.Tensor]:
         wanted = zip(args[: self.count], args[-1], strict=True)

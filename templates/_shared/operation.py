@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from .checks import resolved
 from .dispatcher import Dispatcher
@@ -43,7 +44,7 @@ class Operation:
         steering = STEERING.get()
         if steering is not None and steering.intercept is not None:
             return steering.intercept(self.forward, self.readable(tensors), (options, False))  # type: ignore[no-any-return]
-        if _wants_gradients(tensors):
+        if _wants_gradients(tensors) or forward_ad._current_level >= 0:
             tensors = self.readable(tensors)
             return list(
                 Differentiated.apply(self.forward, self.backward, options, *tensors)

@@ -1,0 +1,5 @@
+"""Drop-in replacements for other libraries' functions."""
+
+from kernfit.compat import fla
+
+__all__ = ["fla"]
