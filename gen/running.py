@@ -22,10 +22,12 @@ class _Enough(BaseException):
 class Runner:
     """A backend for `Steering`. It remembers the plan that it ran of one operation.
 
-    Only that one may be sampled: a backward pass needs the forward one whole.
+    Only that one may be sampled: a backward pass needs the forward one whole, or, if
+    it reads none of its results (`alone`), needs it not to be interpreted at all.
     """
 
-    def __init__(self, package: Package, operation: str) -> None:
+    def __init__(self, package: Package, operation: str, alone: bool = False) -> None:
+        self.alone = alone
         self.package, self.prefix = package, f"{package.name}.{operation}."
         self.plan: Any = None
         self.plans: list[Any] = []
@@ -63,7 +65,7 @@ class Runner:
                 self.plan, self.ran = plan, plan.module.removeprefix(self.prefix)
                 self.replay = replay
             replay()
-            if device.type == "cpu":
+            if device.type == "cpu" and (watched or not self.alone):
                 self._interpret(plan, slots, watched)
             return results
 
@@ -72,7 +74,7 @@ class Runner:
     def _interpret(
         self, plan: Any, slots: list[Tensor | None], may_sample: bool
     ) -> None:
-        from kernfit.memory import UNWRITTEN, MemoryFault, Region, Watch
+        from kernfit.memory import Region, Watch
 
         buffer_type = self.package.runtime("plan").Buffer
         resolve = self.package.runtime("interpreted").resolve
@@ -101,6 +103,14 @@ class Runner:
             )
 
         writers = {it.slot: region.writers for it, region in regions.items()}
+        self._check_written(plan, slots, writers, whole)
+
+    def _check_written(
+        self, plan: Any, slots: list[Tensor | None], writers: Any, whole: bool
+    ) -> None:
+        from kernfit.memory import UNWRITTEN, MemoryFault
+
+        inputs = len(plan.signature.inputs) + len(plan.signature.given)
         for slot, output in enumerate(plan.signature.outputs, inputs):
             result = slots[slot]
             if result is None or not result.numel():

@@ -79,7 +79,8 @@ def make_arguments(
     known = SimpleNamespace(**values)
     with torch.random.fork_rng([] if device != "cuda" else None), torch.device(device):
         torch.manual_seed(seed)
-        filled = module.fill(known) if hasattr(module, "fill") else {}
+        holds_data = device != "meta"
+        filled = module.fill(known) if holds_data and hasattr(module, "fill") else {}
         for tensor in family.all(Input):
             vars(known)[tensor.name] = None
             if tensor.when and not values[tensor.when]:
@@ -94,7 +95,7 @@ def make_arguments(
             view = poisoned(extent, dtype, device, not aligned).as_strided(
                 shape, strides
             )
-            if not view.is_meta:
+            if holds_data:
                 content = filled.get(tensor.name)
                 if content is None:
                     content = torch.randn(

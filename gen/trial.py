@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 
 from kernfit import sampling
-from kernfit.cases import Case
+from kernfit.cases import Case, completed
 from kernfit.families import Source
 from kernfit.loading import Package
 from kernfit.running import Runner
+from kernfit.spec import Given, Output
 from kernfit.variants import Assumptions
 
 
@@ -22,6 +23,7 @@ from kernfit.variants import Assumptions
 class Outcome:
     runner: Runner
     results: dict[str, Tensor]
+    steering: tuple[str | None, Any] = (None, None)  # the arguments of `Trial.run`
 
 
 class Trial:
@@ -32,20 +34,39 @@ class Trial:
         assumptions: Assumptions,
         case: Case,
         device: str,
+        seed: int = 0,
     ) -> None:
         self.package, self.source, self.case = package, source, case
         self.function = package.function(source.folder.name)
-        self.arguments = sampling.make_arguments(source, assumptions, case, device)
+        self.arguments = sampling.make_arguments(
+            source, assumptions, case, device, seed
+        )
+        self.assumptions, self.device, self.seed = assumptions, device, seed
         self.upstream: dict[str, Tensor] = {}
         self.through: list[torch.dtype] = []
 
     def run(self, forced: str | None, card: Any = None) -> Outcome:
         """On poisoned memory, planned for `card`. Tensors without data only plan."""
         steering = self.package.runtime("steering")
-        runner = Runner(self.package, self.source.name)
+        runner = Runner(self.package, self.source.name, self._saves_nothing())
         choice = {self.source.name: forced} if forced else {}
         with steering.steered(steering.Steering(choice, backend=runner, card=card)):
-            return Outcome(runner, self.evaluate(self.function, self.arguments))
+            results = self.evaluate(self.function, self.arguments)
+        return Outcome(runner, results, (forced, card))
+
+    def redrawn(self, seed: int) -> "Trial":
+        """The same call on other numbers."""
+        return Trial(
+            self.package, self.source, self.assumptions, self.case, self.device, seed
+        )
+
+    def _saves_nothing(self) -> bool:
+        """Whether these are gradients that read no result of the forward pass."""
+        return self.source.is_backward and not any(
+            self.case.values.get(it.when or "", True)
+            for it in self.source.spec.all(Given)
+            if not it.name.startswith("d_")
+        )
 
     def evaluate(
         self, function: Callable[..., Any], arguments: dict[str, Any]
@@ -67,7 +88,7 @@ class Trial:
             if name not in self.upstream:
                 seeded = torch.Generator(
                     "cpu" if it.is_meta else it.device
-                ).manual_seed(len(self.upstream))
+                ).manual_seed(1000 * (self.seed + 1) + len(self.upstream))
                 self.upstream[name] = torch.empty_like(it).normal_(
                     generator=None if it.is_meta else seeded
                 )
@@ -110,8 +131,32 @@ class Trial:
             done = outcome.runner.written.get(result.data_ptr())
             if done is not None and result.shape == truth.shape:
                 result, truth = result.flatten()[done], truth.flatten()[done]
+            if result.dtype == torch.float16 and result.shape == truth.shape:
+                # A number beyond fp16's range is right as infinity.
+                beyond = result.isinf() & (result == truth.to(result.dtype))
+                result, truth = (it.masked_fill(beyond, 0) for it in (result, truth))
             allowed = sampling.tolerance(
                 self.source, self.case, result.dtype, *self.through
             )
             errors[name] = sampling.relative_error(result, truth), allowed
         return errors
+
+    def wrong_dtypes(self, outcome: Outcome) -> list[str]:
+        """How the results' dtypes differ from those that the family declares."""
+        values = completed(self.source.spec, self.case.values)
+        outputs = self.source.spec.all(Output)
+        found = [
+            (output.name, output, it.dtype)
+            for output, it in zip(outputs, outcome.runner.plan.results, strict=False)
+            if it
+        ]
+        public = [it for _, it, _ in found if it.public]
+        if not self.source.is_backward and len(public) == len(outcome.results):
+            returned = zip(outcome.results.items(), public, strict=True)
+            found += [(name, output, it.dtype) for (name, it), output in returned]
+        return [
+            f"{name} has dtype {dtype}, not {expected}"
+            for name, output, dtype in found
+            if dtype
+            != (expected := getattr(torch, values.get(output.dtype, output.dtype)))
+        ]

@@ -4,6 +4,11 @@ from kernfit.verify.jobs import Job, Report
 
 
 def check(job: Job) -> Report:
+    if job.unlisted:
+        return Report(
+            ["is in no row of its table, so it never runs; run `kernfit gen`"]
+        )
+
     # Imported here, so that a worker's environment is set before Triton reads it.
     from kernfit.verify.subject import Subject
 

@@ -2,12 +2,15 @@
 
 import json
 import math
+import os
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 
 from kernfit.console import progress, show
 from kernfit.listing import table
 from kernfit.package import cores
+from kernfit.targets import TARGETS
 from kernfit.verify.checking import check
 from kernfit.verify.jobs import Job, Report
 from kernfit.workers import Crash, Pool, has_gpu
@@ -16,17 +19,39 @@ Reports = dict[tuple[str, str], Report]  # by label and target
 
 
 def compile_jobs(jobs: Sequence[Job], targets: Sequence[str], every: int) -> list[Job]:
-    """For each target, each generic variant's largest calls and every n-th other job."""
-    return [
-        replace(job, target=target, runs_violations=False)
-        for shift, target in enumerate(targets)
-        for index, job in enumerate(jobs)
-        if not job.architecture and (job.shard == 0 or (index + shift) % every == 0)
+    """For each target, the generic variants and one in `every` of each family's others.
+
+    A tuned module is compiled for the architectures that it serves, and no other.
+    """
+    if not targets:
+        return []
+    groups: dict[tuple[str, str, str], list[Job]] = defaultdict(list)
+    for job in jobs:
+        if job.unlisted:
+            continue
+        kind, wanted = "specialized" if job.shard is None else "generic", targets
+        if job.architecture:
+            tuned = job.row().tuned
+            served = [it for it in tuned if tuned[it] == tuned[job.architecture]]
+            kind, wanted = "tuned", [it for it in served if it in TARGETS]
+        for target in wanted:
+            architecture = job.architecture and target
+            groups[target, job.family, kind].append(
+                replace(
+                    job, target=target, architecture=architecture, runs_violations=False
+                )
+            )
+    return [it for it in jobs if it.unlisted] + [
+        job
+        for (target, _, _), group in groups.items()
+        for index, job in enumerate(group, list(TARGETS).index(target))
+        if job.shard == 0 or index % min(every, len(group)) == 0
     ]
 
 
 def verify(running: Sequence[Job], compiling: Sequence[Job], as_json: bool) -> bool:
     gpu = bool(running) and has_gpu()
+    compiling = [it for it in compiling if it not in running]
     reports: Reports = {
         (job.label, job.target): Report() for job in [*running, *compiling]
     }
@@ -48,7 +73,9 @@ def verify(running: Sequence[Job], compiling: Sequence[Job], as_json: bool) -> b
             | ({} if math.isfinite(it.error) else {"error": None})
             for (label, target), it in reports.items()
         ]
-        print(json.dumps({"passed": passed, "checks": checks}, indent=1))
+        print(
+            json.dumps({"passed": passed, "checks": checks}, indent=1, allow_nan=False)
+        )
     else:
         _print(reports, where)
     return passed
@@ -59,7 +86,13 @@ def _results(
 ) -> Iterator[tuple[Job, Report | Crash]]:
     for jobs, interpret in ((running, not gpu), (compiling, False)):
         with Pool(min(cores(), 16) if gpu else cores(), interpret) as pool:
-            yield from pool.map(check, jobs)
+            yield from pool.map(_check_aside, jobs)
+
+
+def _check_aside(job: Job) -> Report:
+    """What a kernel or the compiler prints must not end up in the report."""
+    os.dup2(2, 1)
+    return check(job)
 
 
 def _merge(total: Report, part: Report) -> None:
@@ -87,7 +120,7 @@ def _print(reports: Reports, where: str) -> None:
                 label, where, str(it.calls), f"{it.error:.2f}", str(it.guards), result
             )
         for problem in it.problems:
-            show(f"{label} on {target or where} {problem}")
+            show(f"{label} on {target or where}: {problem}")
     for section in (ran, built):
         if section.row_count:
             show(section)

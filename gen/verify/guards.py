@@ -3,9 +3,15 @@
 from collections.abc import Iterator
 from typing import Any
 
-from kernfit.cases import Case, completed, nearest_valid, options
+from kernfit.cases import Case, nearest_valid, options
 from kernfit.spec import Input, Size
-from kernfit.templates._shared.assumptions import AtMost, MultipleOf, Product, broken
+from kernfit.templates._shared.assumptions import (
+    AtMost,
+    MultipleOf,
+    Product,
+    broken,
+    holds,
+)
 from kernfit.variants import Assumptions
 from kernfit.verify.jobs import Report
 from kernfit.verify.subject import Subject
@@ -20,7 +26,7 @@ def check_guards(subject: Subject, report: Report) -> None:
     family = subject.source.spec
     first = subject.job.cases()[0].values
     roomy = {
-        it.name: next((n for n in options(it, subject.assumptions) if n > 1), 1)
+        it.name: min((n for n in options(it, subject.assumptions) if n > 1), default=1)
         for it in family.all(Size)
     }
     base = nearest_valid(family, subject.assumptions, {**first, **roomy}) or dict(first)
@@ -31,7 +37,7 @@ def check_guards(subject: Subject, report: Report) -> None:
 
     kinds_run = set()
     for fact in subject.assumptions:
-        values = _wrong_values(subject, fact, completed(family, base))
+        values = _wrong_values(subject, fact, dict(valid))
         facts = {**valid, fact: values[0]}
         for case, assumptions in _violations(subject, fact, values, base):
             try:
@@ -45,14 +51,16 @@ def check_guards(subject: Subject, report: Report) -> None:
                     "index_bits",
                 }:
                     kinds_run.add(kind)
-                    card = subject.card("untuned", PROCESSORS[0], 99 * 1024)
+                    card = subject.card_here(PROCESSORS[0])
                     run_case(subject, assumptions, case, card, report, forced=False)
                 break
         report.guards += 1
-        if not guard(row.assumptions, facts):
-            report.problems.append(
-                f"its guard lets a call with {fact}={facts[fact]} through"
-            )
+        for call in (facts, *({**valid, fact: it} for it in values)):
+            if fact not in guard(row.assumptions, call):
+                report.problems.append(
+                    f"its guard lets a call with {fact}={call[fact]} through"
+                )
+                break
 
 
 def _kind(subject: Subject, fact: str) -> str:
@@ -62,17 +70,19 @@ def _kind(subject: Subject, fact: str) -> str:
 
 
 def _wrong_values(subject: Subject, fact: str, values: dict[str, Any]) -> list[Any]:
+    """Those that a looser guard would be the likeliest to accept."""
     assumed, axis = subject.assumptions[fact], subject.source.spec.axes.get(fact)
     if axis and axis.choices:
         return [it for it in axis.choices if it != assumed] or [...]
     if fact == "index_bits" or assumed is True:
         return [64 if fact == "index_bits" else False]
-    if isinstance(assumed, Product):
-        return [assumed.value(values) + 1]
-    if isinstance(assumed, MultipleOf | AtMost):
-        return [assumed.n + 1, 0]
-    assert isinstance(assumed, int)
-    return [assumed + 1, assumed - 1]
+    n: Any = assumed.value(values) if isinstance(assumed, Product) else assumed
+    n = n.n if isinstance(n, MultipleOf | AtMost) else n
+    divisors = [n // it for it in range(2, min(n, 1024) + 1) if n % it == 0]
+    near = dict.fromkeys([n + 1, n - 1, 2 * n, *divisors, 0])
+    return [
+        it for it in near if it >= 0 and not holds(fact, assumed, values | {fact: it})
+    ]
 
 
 def _violations(

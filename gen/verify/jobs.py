@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,6 +11,7 @@ from kernfit.cases import Case, plain_cases
 from kernfit.config import Config, load_config
 from kernfit.errors import UserError
 from kernfit.families import Source
+from kernfit.spec import Size
 from kernfit.spelling import lookup
 from kernfit.templates._shared import assumptions
 from kernfit.variants import GENERIC, Variant
@@ -37,6 +39,7 @@ class Job:
     shard: int | None = None
     runs_violations: bool = False
     target: str = ""
+    unlisted: bool = False  # a module that no row of its table names
 
     @property
     def label(self) -> str:
@@ -82,6 +85,8 @@ def read_table(config: Config, source: Source, out: Path) -> dict[str, Row]:
     there: a guard that the table lost then shows as a failure.
     """
     path = out / source.name / "table.py"
+    if not path.is_file():
+        raise UserError(f"{path} is missing; run `kernfit gen`")
     declared = {it.name: it for it in config.variants.get(source, [])}
     rows = {}
     for name, guards, tuned in _rows(path, path.stat().st_mtime_ns):
@@ -130,7 +135,8 @@ def find_jobs(
     config = cached_config(config_path)
     out = out or config.out
     sources = {it.name: it for it in config.sources}
-    written = sorted(it.parent.name for it in out.glob("*/table.py"))
+    modules = [it for it in sorted(out.glob("*/*.py")) if _is_variant(it)]
+    written = sorted({it.parent.name for it in [*out.glob("*/table.py"), *modules]})
     if not written:
         raise UserError(f"{out} holds no generated package; run `kernfit gen`")
     for name in written:
@@ -145,11 +151,32 @@ def find_jobs(
     for name, source in present.items():
         if chosen and source.folder not in chosen:
             continue
-        for index, row in enumerate(read_table(config, source, out).values()):
+        rows = read_table(config, source, out)
+        listed = {*rows, *(it for row in rows.values() for it in row.tuned.values())}
+        jobs += [
+            Job(config_path, out, name, it.stem, unlisted=True)
+            for it in modules
+            if it.parent.name == name and it.stem not in listed
+        ]
+        smallest = min(rows.values(), key=_size, default=None)
+        for row in rows.values():
             job = functools.partial(Job, config_path, out, name, row.variant.name)
             if row.variant.name == GENERIC:
                 jobs += [job(shard=it) for it in range(len(job().cases()))]
             else:
-                jobs.append(job(runs_violations=index == 0))
-            jobs += [job(it) for it in {v: k for k, v in row.tuned.items()}.values()]
+                jobs.append(job(runs_violations=row is smallest))
+            for architecture in {v: k for k, v in reversed(row.tuned.items())}.values():
+                jobs.append(job(architecture))
     return jobs
+
+
+def _size(row: Row) -> float:
+    """Of its calls. A family's smallest variant is the one that runs its violations."""
+    variant = row.variant
+    sizes = [variant.assumptions.get(it.name) for it in variant.source.spec.all(Size)]
+    fixed = math.prod(it for it in sizes if isinstance(it, int))
+    return math.inf if variant.generic else fixed
+
+
+def _is_variant(path: Path) -> bool:
+    return b"\ndef launch(" in path.read_bytes()

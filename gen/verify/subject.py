@@ -3,8 +3,11 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import torch
+
 from kernfit.cases import Case
 from kernfit.loading import load_package
+from kernfit.targets import TARGETS
 from kernfit.trial import Trial
 from kernfit.variants import Assumptions
 from kernfit.verify.jobs import Job
@@ -17,11 +20,24 @@ class Subject:
         self.source, self.assumptions = row.variant.source, row.variant.assumptions
         self.package = load_package(job.out)
         self.device = "cpu" if self.package.runtime("card").INTERPRETED else "cuda"
+        self.here = self.package.runtime("card").card_of(torch.device(self.device, 0))
+
+    @property
+    def is_foreign(self) -> bool:
+        """Whether this is a module tuned for another GPU than the one that runs it."""
+        own = self.tuned.get(self.job.architecture)
+        return self.device == "cuda" and own != self.tuned.get(self.here.architecture)
 
     def card(self, architecture: str, processors: int, shared_memory: int) -> Any:
-        return self.package.runtime("card").Card(
-            architecture, processors, shared_memory
-        )
+        """A card like this one, but on which the job's own module is chosen."""
+        name = self.job.architecture or f"{architecture}, untuned"
+        return self.package.runtime("card").Card(name, processors, shared_memory)
+
+    def card_here(self, processors: int) -> Any:
+        """The interpreter has room for whatever a module was tuned to use."""
+        target = TARGETS.get(self.job.architecture) if self.device == "cpu" else None
+        shared_memory = (target or self.here).shared_memory
+        return self.card(self.here.architecture, processors, shared_memory)
 
     def facts(self, case: Case, assumptions: Assumptions) -> Any:
         """What the package makes of a call, on tensors that hold no data."""

@@ -6,30 +6,22 @@ from typing import Any
 
 from kernfit.cases import Case, size_cases
 from kernfit.spec import Size
-from kernfit.trial import Trial
+from kernfit.trial import Outcome, Trial
 from kernfit.variants import Assumptions
 from kernfit.verify.jobs import Report
 from kernfit.verify.subject import Subject, paths
 
 # Launch code picks its algorithm by how full the card would be, so both are tried.
 PROCESSORS = (132, 1)
+# A few sums can all cancel by chance, and then their relative error says nothing.
+FEW, DRAWS = 64, 8
+TOO_LARGE = "too large for this card, where it is never chosen"
 
 
 def trials(subject: Subject) -> Iterator[tuple[Case, Any]]:
     """The job's cases, then the cheapest that reach what those left out."""
     job, family = subject.job, subject.source.spec
-    shared = 99 * 1024
-    architecture = job.architecture or "untuned"
-    if subject.device == "cuda":
-        import torch
-
-        shared = (
-            subject.package.runtime("card")
-            .card_of(torch.device("cuda", 0))
-            .shared_memory
-        )
-    cards = [subject.card(architecture, it, shared) for it in PROCESSORS]
-
+    cards = [subject.card_here(it) for it in PROCESSORS]
     seen: set[tuple[Any, ...]] = set()
     cases = job.cases()
     for index, case in enumerate(cases, job.shard or 0):
@@ -74,21 +66,54 @@ def run_case(
             raise  # this process's context is gone
         unfit = isinstance(problem, subject.package.runtime("plan").DoesNotFit)
         if unfit and not subject.variant.generic:
-            report.notes.append("too large for this card, where it is never chosen")
+            report.notes.append(TOO_LARGE)
         else:
             report.problems.append(f"{where}: {root_cause(problem)}")
         return
     report.calls += 1
-    if (outcome.runner.ran == subject.tuned.get(card.architecture, name)) != forced:
-        report.problems.append(f"{where}: the call ran on {outcome.runner.ran}")
+    ran, wanted = outcome.runner.ran, subject.tuned.get(card.architecture, name)
+    if forced and ran == name != wanted and subject.is_foreign:
+        report.notes.append(TOO_LARGE)
+    elif (ran == wanted) != forced:
+        report.problems.append(f"{where}: the call ran on {ran}")
+    report.problems += [f"{where}: {it}" for it in trial.wrong_dtypes(outcome)]
     if outcome.runner.sampled and forced:
         report.notes.append("on a sample of its programs, first and last included")
-    for result, (error, allowed) in trial.errors(outcome).items():
+    errors = trial.errors(outcome)
+    if any(error > allowed for error, allowed in errors.values()):
+        first, errors = errors, settled_errors(trial, outcome)
+        if errors != first:
+            report.notes.append(
+                f"a result of few numbers was measured on {DRAWS} inputs"
+            )
+    for result, (error, allowed) in errors.items():
         report.error = max(report.error, error / allowed)
         if error > allowed:
             report.problems.append(
                 f"{where}: {result} has error {error:.1e}, over {allowed:.0e}"
             )
+
+
+def settled_errors(trial: Trial, outcome: Outcome) -> dict[str, tuple[float, float]]:
+    """`trial.errors`, on more inputs for a result of few numbers that is over its limit."""
+    errors = trial.errors(outcome)
+    few = [
+        result
+        for result, (error, allowed) in errors.items()
+        if allowed < error < math.inf and trial.truth[result].numel() < FEW
+    ]
+    others = [trial.redrawn(seed) for seed in range(1, DRAWS) if few]
+    draws = [(trial, outcome), *((it, it.run(*outcome.steering)) for it in others)]
+    return errors | {it: (_pooled(draws, it), errors[it][1]) for it in few}
+
+
+def _pooled(draws: list[tuple[Trial, Outcome]], result: str) -> float:
+    """The relative error of one result on all these inputs together."""
+    norms = [trial.truth[result].norm().item() for trial, _ in draws]
+    errors = [trial.errors(outcome)[result][0] for trial, outcome in draws]
+    wrong = math.hypot(*(a * b for a, b in zip(errors, norms, strict=True)))
+    size = math.hypot(*norms)
+    return wrong / size if size and math.isfinite(wrong) else math.inf
 
 
 def root_cause(problem: BaseException) -> str:

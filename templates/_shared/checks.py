@@ -14,16 +14,18 @@ def resolved(operands: Sequence[Operand], tensors: Tensors) -> Tensors:
         if it is None and operand.when:
             continue
         if not isinstance(it, torch.Tensor):
-            raise TypeError(f"{operand.name} is {type(it).__name__}; expected a tensor")
+            raise TypeError(
+                f"{operand.label} is {type(it).__name__}; expected a tensor"
+            )
         if it.layout != torch.strided or it.is_nested:
             kind = "nested" if it.is_nested else it.layout
-            raise TypeError(f"{operand.name} is a {kind} tensor; expected a dense one")
+            raise TypeError(f"{operand.label} is a {kind} tensor; expected a dense one")
     return [it if it is None else it.resolve_conj().resolve_neg() for it in tensors]
 
 
 def common_device(operands: Sequence[Operand], tensors: Tensors) -> torch.device:
     pairs = zip(operands, tensors, strict=False)
-    (first, device), *others = ((a.name, b.device) for a, b in pairs if b is not None)
+    (first, device), *others = ((a.label, b.device) for a, b in pairs if b is not None)
     for name, other in others:
         if other != device:
             raise ValueError(
@@ -39,7 +41,7 @@ def number(name: str, value: object) -> float:
 
 
 def flag(name: str, value: object) -> bool:
-    if not isinstance(value, int):
+    if not isinstance(value, int) and not (isinstance(value, Real) and value in (0, 1)):
         raise TypeError(f"{name} is {type(value).__name__}; expected True or False")
     return bool(value)
 

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import triton.language as tl
+from triton.language.semantic import TritonSemantic
 from triton.runtime import interpreter
 
 Builder, Handle = interpreter.InterpreterBuilder, interpreter.TensorHandle
@@ -31,6 +32,7 @@ def mend() -> Any:
         _wrap(interpreter, _index, "_patch_lang_tensor")
         _wrap(interpreter, _float_argument, "_implicit_cvt")
         _patch_once_a_launch()
+        _remember_types()
         Builder.get_bf16 = lambda _, value: _narrow(np.array([value]))
         builder = interpreter.interpreter_builder
         precisions = {*builder.options.allowed_dot_input_precisions, "bf16x3"}
@@ -74,8 +76,54 @@ def _patch_once_a_launch() -> None:
     _wrap(interpreter, patch, "_patch_lang")
 
 
+def _remember_types() -> None:
+    """Most of an operation's time goes into describing the same few tile types anew."""
+    blocks: dict[Any, dict[str, Any]] = {}
+    tensors: dict[str, dict[str, Any]] = {}
+    arrays: dict[str, Any] = {}
+
+    def block(original: Method, self: Any, element_ty: Any, shape: Any) -> None:
+        dims = tuple([getattr(it, "value", it) for it in shape])
+        key = element_ty.name, dims
+        if key not in blocks:
+            original(self, element_ty, shape)
+            blocks[key] = vars(self) | {"_dims": dims}
+        vars(self).update(blocks[key], element_ty=element_ty)
+
+    def tensor(original: Method, self: Any, handle: Any, type: Any) -> None:
+        if type.name not in tensors:
+            original(self, None, type)
+            tensors[type.name] = dict(vars(self))
+        vars(self).update(tensors[type.name], handle=handle, type=type)
+        self.dtype = type.scalar
+
+    def array(original: Method, type: Any) -> Any:
+        if type.name not in arrays:
+            arrays[type.name] = original(type)
+        return arrays[type.name]
+
+    def broadcast(original: Method, semantic: Any, a: Any, b: Any) -> Any:
+        if getattr(a.type, "_dims", 0) == getattr(b.type, "_dims", 1):
+            return a, b
+        return original(semantic, a, b)
+
+    def promote(
+        original: Method, semantic: Any, a: Any, b: Any, *rest: Any, **more: Any
+    ) -> Any:
+        if type(a) is type(b) is tl.tensor and a.dtype.name == b.dtype.name:
+            if a.dtype.name in ("fp32", "int32", "int64"):
+                return semantic.broadcast_impl_value(a, b)
+        return original(semantic, a, b, *rest, **more)
+
+    _wrap(tl.block_type, block, "__init__")
+    _wrap(tl.tensor, tensor, "__init__")
+    _wrap(interpreter, array, "_get_np_dtype")
+    _wrap(TritonSemantic, broadcast, "broadcast_impl_value")
+    _wrap(TritonSemantic, promote, "binary_op_type_checking_impl")
+
+
 def _is_bf16(value: Any) -> bool:
-    return isinstance(value, Handle) and value.dtype.scalar == tl.bfloat16
+    return isinstance(value, Handle) and value.dtype.scalar.name == "bf16"
 
 
 def _round(values: Any) -> Any:

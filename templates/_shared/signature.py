@@ -13,6 +13,8 @@ Formula = Callable[[Any], Any]
 
 # 32-bit variants also add a tile or a stretch to a size, hence the second limit.
 MAX_OFFSET, MAX_SIZE = 2**31 - 1, 2**30
+# In a declaration, `initial_state` is the flag that says whether there is one.
+LABELS = {"initial": "initial_state", "initial_z": "initial_state's z"}
 
 
 class Operand(NamedTuple):
@@ -20,6 +22,11 @@ class Operand(NamedTuple):
     dims: tuple[str, ...]
     dtype: str
     when: str | None
+
+    @property
+    def label(self) -> str:
+        """Its name for the caller."""
+        return LABELS.get(self.name, self.name)
 
 
 @dataclass
@@ -66,6 +73,8 @@ class Signature:
         values = dict(arguments.values)
         for name, value in values.items():
             self._check_choice(name, name, value)
+            if choices := self.choices.get(name):
+                values[name] = choices[choices.index(value)]  # 16.0 is cached as 16
         present, source = [], {}
         for operand, tensor in zip(self.inputs, arguments.tensors, strict=True):
             if operand.when in self.choices:
@@ -73,7 +82,7 @@ class Signature:
             if tensor is not None:
                 present.append((operand, tensor))
                 for name in self._read(operand, tensor, values):
-                    source[name] = operand.name
+                    source[name] = operand.label
         known = SimpleNamespace(**(self.placeholders() | values))
         for message, rule in self.rules.items():
             if not rule(known):
@@ -135,7 +144,7 @@ class Signature:
         """Take from a tensor the axes that no earlier one gave, and name them."""
         if tensor.ndim != len(operand.dims):
             raise ValueError(
-                f"{operand.name} has shape {list(tensor.shape)}; expected "
+                f"{operand.label} has shape {list(tensor.shape)}; expected "
                 f"{len(operand.dims)} dimensions, [{', '.join(operand.dims)}]"
             )
         found: dict[str, Any] = dict(zip(operand.dims, tensor.shape, strict=True))
@@ -147,11 +156,11 @@ class Signature:
             if name == operand.dtype:
                 if found[name] not in self.choices[name]:
                     raise TypeError(
-                        f"{operand.name} has dtype {found[name]}; "
+                        f"{operand.label} has dtype {found[name]}; "
                         f"expected {either(self.choices[name])}"
                     )
             else:
-                subject = f"{operand.name} has shape {list(tensor.shape)}: {name}"
+                subject = f"{operand.label} has shape {list(tensor.shape)}: {name}"
                 self._check_choice(subject, name, found[name])
         return new
 
@@ -177,12 +186,12 @@ class Signature:
                 f", as {source[operand.dtype]} has" if operand.dtype in source else ""
             )
             raise TypeError(
-                f"{operand.name} has dtype {dtype_name(tensor.dtype)}; "
+                f"{operand.label} has dtype {dtype_name(tensor.dtype)}; "
                 f"expected {dtype}{like}"
             )
         expected = [values[dim] for dim in operand.dims]
         if list(tensor.shape) != expected:
             raise ValueError(
-                f"{operand.name} has shape {list(tensor.shape)}; "
+                f"{operand.label} has shape {list(tensor.shape)}; "
                 f"expected [{', '.join(operand.dims)}] = {expected}"
             )

@@ -85,10 +85,6 @@ def describe(
     chunk_states: bool,
     precision: str,
 ) -> Arguments:
-    if z0 is not None and (z0.ndim != 4 or z0.shape[1] != 1):
-        raise ValueError(
-            f"initial_state's z has shape {list(z0.shape)}; expected [sequences, 1, H, K]"
-        )
     values = {
         "final_state": flag("output_final_state", final_state),
         "normalize": flag("normalize", normalize),
@@ -104,8 +100,18 @@ def describe(
         )
         sequences = q.shape[0] if cu_seqlens is None else cu_seqlens.numel() - 1
         shapes["z"] = [sequences, 1, *q.shape[2:]]
-    z0 = None if z0 is None else z0.detach().squeeze(1)
+        if z0 is not None and list(z0.shape) != shapes["z"] and _fits(s0, shapes["z"]):
+            raise ValueError(
+                f"initial_state's z has shape {list(z0.shape)}; "
+                f"expected [sequences, 1, H, K] = {shapes['z']}"
+            )
+    z0 = z0.detach().squeeze(1) if z0 is not None and z0.ndim == 4 else z0
     return Arguments([q, k, v, s0, z0, cu_seqlens], values, shapes)
+
+
+def _fits(s0: Tensor | None, z_shape: list[int]) -> bool:
+    """If the state itself is wrong, that is the error to report."""
+    return s0 is not None and list(s0.shape[:3]) == [z_shape[0], *z_shape[2:]]
 
 
 def around_backward(run: Any, tensors: Tensors, options: Any, upstream: Any) -> Any:

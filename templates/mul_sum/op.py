@@ -14,6 +14,10 @@ MOST_DIMS = 6
 
 def mul_sum(x0: torch.Tensor, x1: torch.Tensor, dim: int = 1) -> torch.Tensor:
     """`(x0 * x1).sum(dim)`, with products and sum in fp32 and one rounding."""
+    if type(dim) is not int:  # checked here, as the cache takes 1.0 and True for 1
+        if isinstance(dim, bool) or not hasattr(dim, "__index__"):
+            raise TypeError(f"dim is {dim!r}; expected an integer")
+        dim = operator.index(dim)
     (y,) = OPERATION((x0, x1), (dim,))
     assert y is not None
     if x0.ndim and x1.ndim or x0.ndim == x1.ndim:
@@ -23,13 +27,11 @@ def mul_sum(x0: torch.Tensor, x1: torch.Tensor, dim: int = 1) -> torch.Tensor:
 
 def describe(x0: torch.Tensor, x1: torch.Tensor, dim: int) -> Arguments:
     shape = _broadcast(x0, x1)
-    if isinstance(dim, bool) or not hasattr(dim, "__index__"):
-        raise TypeError(f"dim is {dim!r}; expected an integer")
     if not -len(shape) <= dim < len(shape):
         raise ValueError(
             f"dim is {dim}; expected {-len(shape)} to {len(shape) - 1} for shape {shape}"
         )
-    dim = operator.index(dim) % len(shape)
+    dim %= len(shape)
     views = [_canonical(x.detach().expand(shape), dim) for x in (x0, x1)]
     return Arguments(views, shapes={"y": shape[:dim] + shape[dim + 1 :]})
 
