@@ -54,7 +54,7 @@ compile: $(DEV)  ## Compile every variant for sm_90, and a sample for the other 
 	$(KERNFIT) verify --compile-only $(SAMPLED_TARGETS:%=--target %) --every 6 $(ARGS)
 
 bench: gpu $(BENCH)  ## Compare with other libraries on this GPU
-	$(PYTHON) benchmarks/compare.py $(ARGS)
+	$(PYTHON) -m benchmarks.compare $(ARGS)
 
 setup: $(DEV)  ## Only set up .venv
 

@@ -1,6 +1,6 @@
 """Times kernfit beside its rivals on one GPU, checks every result, and draws the chart.
 
-python benchmarks/compare.py [PATTERN ...] [--out FOLDER]
+python -m benchmarks.compare [PATTERN ...] [--out FOLDER]
 """
 
 import json
@@ -14,10 +14,10 @@ from typing import Annotated, Any
 
 import torch
 import typer
-from report import draw, markdown
-from rivals import HAS_FLA, Function, rivals
-from workloads import WORKLOADS, Workload
 
+from benchmarks.report import draw, markdown
+from benchmarks.rivals import HAS_FLA, Function, rivals
+from benchmarks.workloads import WORKLOADS, Workload
 from kernfit import ops, sampling
 from kernfit.families import load_families
 from kernfit.timing import copy_bandwidth, time_call

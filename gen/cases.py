@@ -151,7 +151,7 @@ def typical_case(
         if isinstance(axis, Size):
             values[name] = fitted(axis, given.get(name, axis.typical), assumptions)
         else:
-            usual = "bfloat16" if isinstance(axis, Dtype) else ...
+            usual: object = "bfloat16" if isinstance(axis, Dtype) else ...
             if isinstance(axis, Dtype) and axis.default != "dynamic":
                 usual = values.get(axis.default, axis.default)
             wanted = given.get(name, usual)

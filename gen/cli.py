@@ -9,6 +9,7 @@ import typer
 
 from kernfit import capture as capturing
 from kernfit import listing, scaffold, writer
+from kernfit.bench import command as benching
 from kernfit.config import load_config
 from kernfit.console import errors, show, warn
 from kernfit.errors import UserError
@@ -181,6 +182,19 @@ def tune(
     """Search knobs on this GPU, and write tuning records."""
     raise typer.Exit(
         not tuning.tune(load_config(config), families or (), budget, again)
+    )
+
+
+@app.command()
+def bench(
+    families: Families = None,
+    config: ConfigPath = DEFAULT,
+    out: Out = None,
+    as_json: Json = False,
+) -> None:
+    """Time each written variant beside the generic one and PyTorch."""
+    raise typer.Exit(
+        not benching.bench(find_jobs(config, out, families or ()), as_json)
     )
 
 

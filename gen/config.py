@@ -109,9 +109,7 @@ def parse_config(text: str, path: Path) -> Config:
     ]
     requested = [variant for entry in entries for variant in entry.variants()]
     variants = {
-        source: _ordered(
-            source, [it for it in requested if it.source is source], warnings
-        )
+        source: _ordered(source, requested, warnings)
         for source in sources
         if source.folder.name in wanted
     }
@@ -195,13 +193,16 @@ def _out(value: object, folder: Path) -> Path:
 
 
 def _ordered(
-    source: Source, requested: list[Variant], warnings: list[str]
+    source: Source, everything: list[Variant], warnings: list[str]
 ) -> list[Variant]:
+    requested = [it for it in everything if it.source is source]
+    # An entry may repeat another to add its gradients.
+    useful = {it.entry for it in everything if it.source is source.backward}
     found: dict[str, Variant] = {}
     for variant in told_apart(requested):
         first = found.setdefault(variant.name, variant)
         assert first.assumptions == variant.assumptions, variant.label
-        if first.entry != variant.entry and not source.is_backward:
+        if first.entry != variant.entry and variant.entry not in useful:
             warnings.append(f"{variant.entry}: {variant.name} is requested again")
         if variant.dispatched and not first.dispatched:
             found[variant.name] = replace(first, dispatched=True)

@@ -133,14 +133,17 @@ def _interface(variant: Variant) -> Interface:
     names = [
         it.name
         for kind in (Tensor, Scalar, Size, Derived, Dtype, Flag, Switch)
-        for it in family.all(kind)  # type: ignore[attr-defined]
+        for it in family.declarations
+        if isinstance(it, kind)
     ]
     names += [stride for it in _strided(family) for stride in _strides(it)]
     constexprs = {it.name for it in family.axes.values() if it.choices}
     constexprs |= {
         it.name for it in family.all(Derived) if not isinstance(it, DerivedSize)
     }
-    constexprs |= {it.name for it in (*family.all(Knob), *family.all(Switch))}
+    constexprs |= {
+        it.name for it in family.declarations if isinstance(it, Knob | Switch)
+    }
     unaligned = [
         it.name for it in inputs if f"{it.name}_aligned" not in variant.assumptions
     ]

@@ -17,7 +17,9 @@ from kernfit.workers import Crash, Pool, require_gpu
 def bench(found: Sequence[Job], as_json: bool) -> bool:
     """Says whether every variant ran, and was within its tolerance."""
     require_gpu("bench")
-    jobs = [it for it in found if it.shard is None and not it.architecture]
+    jobs = [
+        it for it in found if it.shard is None and not (it.architecture or it.unlisted)
+    ]
     jobs += [
         it
         for it in found

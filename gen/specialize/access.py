@@ -52,7 +52,8 @@ class Access:
 
     def pointer(self, shrink: bool = False) -> ast.expr:
         """With `shrink`, a broadcast dimension leaves the tile's shape."""
-        scalars, tiles = [], []
+        scalars: list[ast.expr] = []
+        tiles: list[ast.expr] = []
         dims = zip(self.indices, self.tensor.sizes, self.tensor.strides, strict=True)
         for written, size, stride in dims:
             if isinstance(written, ast.Slice):

@@ -100,11 +100,12 @@ def _compare(left: ast.expr, op: ast.cmpop, right: ast.expr, scope: Scope) -> as
         return const(test(left.value, right.value))
     if test and value_of(right) is None and scope.kind(left).tile:
         return const(test(..., None))
-    ceiling, limit = scope.ceiling(left), integer(right)
-    if test and ceiling is not None and limit is not None:
-        ordering = isinstance(op, ast.Lt | ast.LtE | ast.Gt | ast.GtE)
-        if ordering and test(0, limit) == test(ceiling, limit):
-            return const(test(0, limit))
+    ordering = isinstance(op, ast.Lt | ast.LtE | ast.Gt | ast.GtE)
+    if test and ordering and (limit := integer(right)) is not None:
+        if (ends := scope.bounds(left)) and test(ends[0], limit) == test(
+            ends[1], limit
+        ):
+            return const(test(ends[0], limit))
     return ast.Compare(left, [op], [right])
 
 

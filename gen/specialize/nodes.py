@@ -96,7 +96,7 @@ def mentions(node: ast.AST) -> list[str]:
     if "mentions" not in vars(node):
         parts = ast.iter_child_nodes(node)
         vars(node)["mentions"] = [it for part in parts for it in mentions(part)]
-    return vars(node)["mentions"]  # type: ignore[no-any-return]
+    return vars(node)["mentions"]
 
 
 def rebuilt(node: Any, change: Callable[[ast.expr], ast.expr]) -> Any:

@@ -1,6 +1,7 @@
 """What is known at one point of a function."""
 
 import ast
+import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
@@ -75,6 +76,13 @@ class Scope:
     def ceiling(self, node: ast.expr) -> int | None:
         limit = self.limits.get(getattr(node, "id", ""))
         return limit.n if isinstance(limit, AtMost) else integer(node)
+
+    def bounds(self, node: ast.expr) -> tuple[int, float] | None:
+        """The least and the most that a size can be, if the variant limits it."""
+        limit = self.limits.get(getattr(node, "id", ""))
+        if isinstance(limit, MultipleOf):
+            return limit.n, math.inf
+        return None if limit is None else (0, limit.n)
 
     def kind(self, node: ast.expr) -> Kind:
         match node:

@@ -1,6 +1,7 @@
 """Parsing and printing that keep comments and blank lines."""
 
 import ast
+import copy
 import re
 from collections.abc import Iterator, Sequence
 
@@ -87,7 +88,8 @@ def _lines(body: Sequence[ast.stmt], indent: str) -> Iterator[str]:
         elif isinstance(statement, ast.If):
             yield from _branches(statement, indent, "if")
         elif isinstance(statement, ast.For | ast.While | ast.FunctionDef):
-            shell = type(statement)(**vars(statement) | {"body": [], "lineno": 0})
+            shell = copy.copy(statement)
+            shell.body, shell.lineno = [], 0
             yield _remarked(ast.unparse(shell).strip(), statement, indent)
             yield from _lines(statement.body, indent + "    ")
         elif _is_docstring(statement):

@@ -9,35 +9,12 @@ from typing import Any
 
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
-from triton.runtime.jit import mangle_type
 
 from kernfit.cases import Case, largest_cases, size_cases, typical_case
-from kernfit.targets import TARGETS, Target
+from kernfit.targets import TARGETS
 from kernfit.verify.jobs import Report
 from kernfit.verify.subject import Subject, paths
 from kernfit.verify.values import root_cause
-
-
-def compile_launch(launch: Any, target: Target, **options: Any) -> Any:
-    """Specialized on its arguments as Triton does at a launch."""
-    signature, constants, attributes = {}, {}, {}
-    for index, (parameter, arg) in enumerate(
-        zip(launch.kernel.params, launch.args, strict=True)
-    ):
-        is_one = type(arg) is int and arg == 1 and not parameter.do_not_specialize
-        if parameter.is_constexpr or arg is None or is_one:
-            signature[parameter.name], constants[parameter.name] = "constexpr", arg
-            continue
-        signature[parameter.name] = mangle_type(arg)
-        number = arg.data_ptr() if hasattr(arg, "data_ptr") else arg
-        open_ended = (
-            parameter.do_not_specialize or parameter.do_not_specialize_on_alignment
-        )
-        if type(number) is int and number % 16 == 0 and not open_ended:
-            attributes[index,] = [["tt.divisibility", 16]]
-    source = ASTSource(launch.kernel, signature, constants, attributes)
-    return triton.compile(source, GPUTarget(*target[:3]), options)
 
 
 def spilled_bytes(compiled: Any) -> int:
@@ -80,11 +57,15 @@ def check_compiles(subject: Subject, report: Report) -> None:
     card = subject.card(name, target.processors, target.shared_memory)
     for case, launch in _launches(subject, card):
         where = f"{launch.kernel.fn.__name__} with {case.describe(subject.assumptions)}"
-        build = functools.partial(compile_launch, launch, target)
+        compiler = package.runtime("compiler")
+        build = functools.partial(
+            compiler.compile_for,
+            GPUTarget(*target[:3]),
+            launch.kernel,
+            compiler.specialization(launch),
+        )
         try:
-            compiled = package.runtime("launcher").fitted(
-                launch, build, target.shared_memory
-            )
+            compiled = compiler.fitted(launch, build, target.shared_memory)
         except package.runtime("plan").DoesNotFit as problem:
             if subject.variant.generic:
                 report.problems.append(f"{where}: {problem}")

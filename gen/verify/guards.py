@@ -35,7 +35,7 @@ def check_guards(subject: Subject, report: Report) -> None:
     row = next(it for it in rows if it.name == subject.variant.name)
     guard = subject.package.runtime("assumptions").broken
 
-    kinds_run = set()
+    kinds_run: set[object] = set()
     for fact in subject.assumptions:
         values = _wrong_values(subject, fact, dict(valid))
         facts = {**valid, fact: values[0]}

@@ -43,7 +43,9 @@ class Operation:
             return self.custom_ops(tensors, options, _wants_gradients(tensors))
         steering = STEERING.get()
         if steering is not None and steering.intercept is not None:
-            return steering.intercept(self.forward, self.readable(tensors), (options, False))  # type: ignore[no-any-return]
+            return steering.intercept(
+                self.forward, self.readable(tensors), (options, False)
+            )
         if _wants_gradients(tensors) or forward_ad._current_level >= 0:
             tensors = self.readable(tensors)
             return list(

@@ -77,7 +77,7 @@ class Signature:
                 values[name] = choices[choices.index(value)]  # 16.0 is cached as 16
         present, source = [], {}
         for operand, tensor in zip(self.inputs, arguments.tensors, strict=True):
-            if operand.when in self.choices:
+            if operand.when and operand.when in self.choices:
                 values.setdefault(operand.when, tensor is not None)
             if tensor is not None:
                 present.append((operand, tensor))

@@ -16,8 +16,9 @@ import torch
 from .arithmetic import cdiv
 from .assumptions import AtMost, MultipleOf, Product, broken
 from .card import INTERPRETED, Card, card_of
+from .compiler import specialization
 from .launcher import Launcher
-from .plan import Buffer, DoesNotFit, Launch, Plan
+from .plan import DoesNotFit, Plan
 from .signature import MAX_OFFSET, Arguments, Signature
 from .variants import Variant, candidates
 
@@ -49,7 +50,10 @@ class Warming:
                 plan = Plan(launch, self.signature, facts, results, self.card)
             except (DoesNotFit, ValueError):
                 continue
-            steps = {_specialization(it): it for it in plan.launches}
+            steps = {
+                (id(it.kernel), *it.options.items(), specialization(it)): it
+                for it in plan.launches
+            }
             new = [key for key in steps if key not in found]
             if new and candidates(self.table.VARIANTS, facts)[0] is self.variant:
                 for key in new:
@@ -146,23 +150,6 @@ class Warming:
             reach = max(reach, extent)
         facts["index_bits"] = 32 if reach <= MAX_OFFSET else 64
         return facts
-
-
-def _specialization(launch: Launch) -> Hashable:
-    """Equal for launches that Triton serves with one compiled kernel."""
-    key: list[Hashable] = [id(launch.kernel), *launch.options.items()]
-    for parameter, arg in zip(launch.kernel.params, launch.args, strict=True):
-        if parameter.is_constexpr:
-            key.append(arg)
-        elif isinstance(arg, Buffer):
-            key.append(arg.dtype)
-        elif type(arg) is not int:
-            key.append(type(arg).__name__)
-        elif parameter.do_not_specialize:
-            key.append(arg > MAX_OFFSET)
-        else:
-            key.append((arg > MAX_OFFSET, arg == 1, arg % 16 == 0))
-    return tuple(key)
 
 
 def _load(plan: Plan, device: torch.device) -> bool:

@@ -3,6 +3,7 @@
 from kernfit.spec import (
     FLOATS,
     Backward,
+    Declaration,
     Derived,
     Dtype,
     Family,
@@ -13,7 +14,7 @@ from kernfit.spec import (
     Size,
 )
 
-CALL = [
+CALL: list[Declaration] = [
     Dtype("dtype", "of u and y"),
     Dtype("coefficients", "of A, B and C", (*FLOATS, "complex64"), default="float32"),
     Dtype("skip_dtype", "of D", default="float32"),
@@ -37,12 +38,9 @@ CALL = [
     Input("initial", "batch H N", "state_dtype", "initial_state"),
 ]
 KNOBS = [
-    # Rounded to 10 bits, as fp16 has, but with the range of fp32.
+    # States outgrow fp16, and modes that cancel need more than its 11 bits.
     Knob("work", "bfloat16 if dtype == bfloat16 else float32"),
-    Knob(
-        "PRECISION",
-        "None if dtype == bfloat16 else 'tf32' if dtype == float16 " "else precision",
-    ),
+    Knob("PRECISION", "None if dtype == bfloat16 else precision"),
     Knob("STATES", "max(16, next_power_of_2(N))"),
     Knob("CHUNK", "64 if dtype == bfloat16 else 32", (16, 32, 64, 128)),
     Knob("WARPS", "4", (1, 2, 4, 8)),

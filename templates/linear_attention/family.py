@@ -2,6 +2,7 @@
 
 from kernfit.spec import (
     Backward,
+    Declaration,
     Derived,
     DerivedSize,
     Dtype,
@@ -56,7 +57,7 @@ def tokens(name: str, width: str) -> Input:
     return Input(name, f"B T H {width}", layouts={"head_first": f"B H T {width}"})
 
 
-CALL = [
+CALL: list[Declaration] = [
     Dtype("dtype", "of q, k, v and the output"),
     Size("B", "batch", samples=(2, 1), typical=8, varies=True),
     Size("T", "tokens", samples=(150, 530, 7), typical=4096, varies=True),

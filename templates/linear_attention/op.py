@@ -15,7 +15,7 @@ def linear_attention(
     k: Tensor,
     v: Tensor,
     scale: float | None = None,
-    initial_state: Tensor | tuple[Tensor, Tensor] | None = None,
+    initial_state: Tensor | tuple[Tensor | None, Tensor | None] | None = None,
     output_final_state: bool = False,
     normalize: bool = False,
     cu_seqlens: Tensor | None = None,

@@ -2,6 +2,7 @@
 
 from kernfit.spec import (
     Backward,
+    Declaration,
     Derived,
     DerivedSize,
     Dtype,
@@ -14,7 +15,7 @@ from kernfit.spec import (
     Switch,
 )
 
-CALL = [
+CALL: list[Declaration] = [
     Dtype("dtype", "of x, its factors and the result"),
     Dtype("bias_dtype", "of the bias", default="dtype"),
     Size(

@@ -2,6 +2,7 @@
 
 from kernfit.spec import (
     Backward,
+    Declaration,
     DerivedSize,
     Dtype,
     Family,
@@ -13,7 +14,7 @@ from kernfit.spec import (
     Size,
 )
 
-CALL = [
+CALL: list[Declaration] = [
     Dtype("dtype", "of A"),
     Dtype("output_dtype", "of the result", default="float32"),
     Size("B", "batch", samples=(1, 2), typical=4, varies=True),

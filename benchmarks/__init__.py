@@ -1,0 +1,1 @@
+"""The comparison with other libraries that `make bench` runs."""
