@@ -1,0 +1,109 @@
+"""A script that compiles for cards that are not there, and prints what it saw as JSON.
+
+It runs in a process of its own, as interpreting and compiling do not mix.
+"""
+
+import contextlib
+import dataclasses
+import json
+import sys
+from pathlib import Path
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from kernfit.cases import typical_case
+from kernfit.config import load_config
+from kernfit.loading import load_package
+from kernfit.trial import Trial
+
+CARDS = [(90, 227 * 1024), (89, 99 * 1024)]  # cuda:0 and cuda:1
+
+
+class Driver:
+    """Triton's driver and torch's current device, for two cards. Nothing is run."""
+
+    def __init__(self):
+        self.utils, self.current = self, 0
+        self.loads, self.launches = [], []
+
+    @contextlib.contextmanager
+    def device(self, device):
+        before, self.current = self.current, getattr(device, "index", device)
+        try:
+            yield
+        finally:
+            self.current = before
+
+    def get_current_device(self):
+        return self.current
+
+    def get_current_stream(self, index):
+        return 100 + index
+
+    def get_current_target(self):
+        return GPUTarget("cuda", CARDS[self.current][0], 32)
+
+    def get_device_properties(self, index):
+        return {"max_shared_mem": CARDS[index][1], "multiprocessor_count": 128}
+
+    def load_binary(self, *args):
+        self.loads.append([self.current, args[-1]])
+        return 1, 2, 3, 0, 1024
+
+    def unload_module(self, module):
+        pass
+
+    def launcher_cls(self, source, metadata):
+        def launch(x, y, z, stream, *_):
+            self.launches.append(
+                dict(
+                    device=self.current,
+                    stream=stream,
+                    architecture=metadata.target.arch,
+                    shared=metadata.shared,
+                )
+            )
+
+        return launch
+
+
+def on_cpu(allocate):
+    return lambda *args, **options: allocate(*args, **options | {"device": "cpu"})
+
+
+def observe(config, family, given, index):
+    """One call on `cuda:index`, while `cuda:0` is current."""
+    package = load_package(config.out)
+    source = next(it for it in config.sources if it.name == family)
+    case = typical_case(source.spec, {}, given)
+    trial = Trial(package, source, {}, case, "meta")
+    dispatcher, call = package.runtime("explain").call_of(
+        trial.function, **trial.arguments
+    )
+    call = dataclasses.replace(call, device=torch.device("cuda", index))
+    DRIVER.loads, DRIVER.launches = [], []
+    decision = dispatcher.choose(call, None)
+    count = len(dispatcher.signature.inputs)
+    with mock.patch("torch.empty", on_cpu(torch.empty)):
+        with mock.patch("torch.empty_strided", on_cpu(torch.empty_strided)):
+            decision.run([None] * count, [0] * count)
+    return dict(
+        variant=decision.variant.name,
+        explained=str(dispatcher.explain(call)),
+        loads=DRIVER.loads,
+        launches=DRIVER.launches,
+        current=DRIVER.current,
+    )
+
+
+if __name__ == "__main__":
+    DRIVER = Driver()
+    triton.runtime.driver.set_active(DRIVER)
+    torch.cuda.device = DRIVER.device
+    torch.cuda.current_device = torch._C._cuda_getDevice = DRIVER.get_current_device
+    torch._C._cuda_getCurrentRawStream = DRIVER.get_current_stream
+    loaded = load_config(Path(sys.argv[1]))
+    print(json.dumps([observe(loaded, *it) for it in json.loads(sys.argv[2])]))

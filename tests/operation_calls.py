@@ -1,0 +1,203 @@
+"""Small calls of each operation through `kernfit.ops`, and their float64 truth."""
+
+import contextlib
+import warnings
+
+import torch
+from conftest import DEVICE, GPU
+
+from kernfit import ops
+from kernfit.families import BUILT_IN
+from kernfit.sampling import leaves, mapped, reference_of, relative_error, widened
+
+FP32, FP16, BF16 = DTYPES = torch.float32, torch.float16, torch.bfloat16
+NAN = float("nan")
+
+# The promised errors, kept apart from the families' own so that neither drifts alone.
+TOLERANCES = {
+    "mul_sum": {FP32: 1e-5, FP16: 1e-3, BF16: 4e-3},
+    "diag_ssm": {FP32: 1e-4, FP16: 1e-3, BF16: 1e-2},
+    "linear_attention": {FP32: 1e-4, FP16: 1e-3, BF16: 1e-2},
+    "solve_tril": {FP32: 1e-5, FP16: 1e-3, BF16: 4e-3},
+    "sketched_linear": {FP32: 2e-5, FP16: 1e-3, BF16: 1e-2},
+}
+FAMILIES = list(TOLERANCES)
+PACKED = ["linear_attention", "solve_tril"]
+SIZES = {
+    "mul_sum": dict(B=2, terms=3, rows=5, cols=7),
+    "diag_ssm": dict(B=2, H=2, L=37, N=5),
+    "linear_attention": dict(B=2, T=37, H=2, K=6, V=10),
+    "solve_tril": dict(B=2, T=21, H=2, BT=16),
+    "sketched_linear": dict(B=5, inputs=20, outputs=24, terms=2, rank=6),
+}
+LENGTH = {
+    "mul_sum": "B",
+    "diag_ssm": "L",
+    "linear_attention": "T",
+    "solve_tril": "T",
+    "sketched_linear": "B",
+}
+
+
+def fewer_on_a_gpu(items, count=1):
+    """There each is another compilation."""
+    return list(items)[: count if GPU else None]
+
+
+def randn(*shape, dtype=FP32):
+    """The same numbers on every device."""
+    wide = dtype if dtype.is_complex else FP32
+    return torch.randn(shape, dtype=wide).to(DEVICE, dtype)
+
+
+def full(shape, value, dtype=FP32):
+    return torch.full(shape, value, dtype=dtype, device=DEVICE)
+
+
+def offsets(*edges, dtype=torch.int32):
+    return torch.tensor(edges, dtype=dtype, device=DEVICE)
+
+
+def _mul_sum(dtype, B, terms, rows, cols):
+    x0 = randn(B, terms, rows, cols, dtype=dtype)
+    return dict(x0=x0, x1=randn(B, terms, rows, 1, dtype=dtype), dim=1)
+
+
+def _diag_ssm(dtype, B, H, L, N):
+    return dict(
+        u=randn(B, H, L, dtype=dtype),
+        A=randn(H, N).tanh(),
+        B=randn(H, N),
+        C=randn(H, N),
+        D=randn(H),
+        initial_state=randn(B, H, N),
+        output_final_state=True,
+    )
+
+
+def _linear_attention(dtype, B, T, H, K, V):
+    return dict(
+        q=randn(B, T, H, K, dtype=dtype),
+        k=randn(B, T, H, K, dtype=dtype),
+        v=randn(B, T, H, V, dtype=dtype),
+        initial_state=randn(B, H, K, V),
+        output_final_state=True,
+    )
+
+
+def _solve_tril(dtype, B, T, H, BT):
+    return dict(A=randn(B, T, H, BT, dtype=dtype) / 8, output_dtype=None)
+
+
+def _sketched_linear(dtype, B, inputs, outputs, terms, rank):
+    return dict(
+        x=randn(B, inputs, dtype=dtype),
+        S1s=randn(terms, inputs, rank, dtype=dtype) / 4,
+        S2s=randn(terms, rank, outputs, dtype=dtype) / 4,
+        U1s=randn(terms, rank, outputs, dtype=dtype) / 4,
+        U2s=randn(terms, inputs, rank, dtype=dtype) / 4,
+        bias=randn(outputs, dtype=dtype),
+    )
+
+
+def call(family, dtype=FP32, **sizes):
+    """Keyword arguments with every optional tensor but `cu_seqlens`."""
+    torch.manual_seed(0)
+    return globals()[f"_{family}"](dtype, **SIZES[family] | sizes)
+
+
+def packed_call(family, *edges, T=48):
+    arguments = call(family, B=1, T=T) | {"cu_seqlens": offsets(*edges)}
+    if state := "initial_state" in arguments and arguments["initial_state"].shape:
+        arguments["initial_state"] = randn(len(edges) - 1, *state[1:])
+    return arguments
+
+
+def tensor_names(arguments):
+    return [name for name, it in arguments.items() if isinstance(it, torch.Tensor)]
+
+
+def reference(family):
+    return reference_of(BUILT_IN / family).reference
+
+
+@contextlib.contextmanager
+def poisoned_allocations():
+    """In this mode torch fills what it allocates with NaN."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*[Dd]eterministic")
+            yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def random_upstream(result):
+    """Numbers that every dtype holds exactly."""
+    seeded = torch.Generator().manual_seed(result.numel())
+    values = torch.randint(-64, 65, result.shape, generator=seeded) / 32
+    return values.to(result.device, result.dtype)
+
+
+def evaluate(function, arguments, gradients=False, upstream=random_upstream):
+    """The results as `out...`, and the gradient of each floating `x` as `d_x`."""
+    if not gradients:
+        return dict(leaves(function(**arguments), "out"))
+    arguments = mapped(torch.Tensor.detach, arguments)
+    inputs = {
+        f"d_{name}": it.requires_grad_()
+        for name, it in leaves(arguments)
+        if it.is_floating_point() or it.is_complex()
+    }
+    results = dict(leaves(function(**arguments), "out"))
+    live = [it for it in results.values() if it.requires_grad]
+    found = [torch.zeros_like(it) for it in inputs.values()]
+    if live:
+        given = [upstream(it) for it in live]
+        found = torch.autograd.grad(
+            live, list(inputs.values()), given, materialize_grads=True
+        )
+    return mapped(torch.Tensor.detach, results | dict(zip(inputs, found, strict=True)))
+
+
+def run(family, arguments, gradients=False, upstream=random_upstream):
+    with poisoned_allocations():
+        return evaluate(getattr(ops, family), arguments, gradients, upstream)
+
+
+def truth(family, arguments, gradients=False, upstream=random_upstream):
+    return evaluate(reference(family), mapped(widened, arguments), gradients, upstream)
+
+
+def assert_within(family, found, expected):
+    """A gradient is no more exact than the first result, which it comes through."""
+    assert found.keys() == expected.keys()
+    table, first = TOLERANCES[family], next(iter(found.values()))
+    for name, it in found.items():
+        allowed = table[it.dtype.to_real()]
+        if name.startswith("d_"):
+            allowed = max(allowed, table[first.dtype])
+        assert it.shape == expected[name].shape, name
+        assert relative_error(it, expected[name]) <= allowed, name
+
+
+def assert_right(family, arguments, gradients=False, upstream=random_upstream):
+    found = run(family, arguments, gradients, upstream)
+    assert_within(family, found, truth(family, arguments, gradients, upstream))
+    return found
+
+
+def assert_same(found, expected):
+    assert found.keys() == expected.keys()
+    for name, it in found.items():
+        assert torch.equal(it, expected[name]), name
+
+
+def among_nans(tensor, step=1, margin=3, shift=0):
+    """The same values in a view, with NaN after each row and between its steps."""
+    *leading, width = tensor.shape
+    shape = (*leading, width * step + margin)
+    filler = NAN if tensor.is_floating_point() or tensor.is_complex() else -1
+    storage = full((torch.Size(shape).numel() + shift,), filler, tensor.dtype)
+    return storage[shift:].view(shape)[..., : width * step : step].copy_(tensor)

@@ -1,0 +1,151 @@
+"""Faults that show only on another card, or as time spent compiling."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+import triton
+from conftest import GPU, ROOT
+from operation_calls import BF16, FAMILIES, LENGTH, assert_right, call
+
+from kernfit import ops, writer
+from kernfit.cases import Case, typical_case
+from kernfit.config import load_config
+from kernfit.package import build_package
+from kernfit.sampling import mapped
+from kernfit.spec import Size
+from kernfit.verify.jobs import find_jobs
+from kernfit.verify.subject import Subject
+
+HANDFUL = 6
+LENGTHS = [64, *(it for it in range(20, 2821, 14) if it != 64)][:201]
+LARGEST = {
+    "mul_sum": dict(batch=2),
+    "diag_ssm": dict(batch=1, H=2, N=2048, L=512),
+    "linear_attention": dict(B=1, T=64, H=2, K=512, V=512),
+    "solve_tril": dict(B=1, T=64, H=2, BT=64),
+    "sketched_linear": dict(rows=256, inputs=512, outputs=512, terms=4, rank=128),
+}
+
+
+def on_absent_cards(config, calls):
+    script = [sys.executable, ROOT / "tests" / "absent_card.py"]
+    done = subprocess.run(
+        [*script, config, json.dumps(calls)],
+        env=os.environ | {"TRITON_INTERPRET": "0"},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+@pytest.fixture(scope="module")
+def on_a_small_second_card():
+    calls = [[it, LARGEST[it] | {"dtype": "float32"}, 1] for it in FAMILIES]
+    seen = on_absent_cards(ROOT / "kernels.toml", calls)
+    return dict(zip(FAMILIES, seen, strict=True))
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_largest_tiles_fit_in_99_kb(family, on_a_small_second_card):
+    launches = on_a_small_second_card[family]["launches"]
+    assert {it["architecture"] for it in launches} == {89}
+    assert max(it["shared"] for it in launches) <= 99 * 1024
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("family", FAMILIES)
+def test_kernels_load_and_launch_under_their_tensors_device(
+    family, on_a_small_second_card
+):
+    seen = on_a_small_second_card[family]
+    assert {tuple(it) for it in seen["loads"]} == {(1, 1)}
+    assert {(it["device"], it["stream"]) for it in seen["launches"]} == {(1, 101)}
+    assert seen["current"] == 0
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(GPU and torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.parametrize("family", FAMILIES)
+def test_tensors_on_the_second_gpu(family):
+    assert_right(family, call(family))
+    found = assert_right(family, mapped(lambda it: it.to("cuda:1"), call(family)), True)
+    assert {it.device.index for it in found.values()} == {1}
+    assert torch.cuda.current_device() == 0
+
+
+@pytest.mark.host
+def test_a_variant_is_not_chosen_on_a_card_that_it_does_not_fit(tmp_path):
+    path = tmp_path / "kernels.toml"
+    path.write_text("""
+        families = ["sketched_linear"]
+        [[sketched_linear]]
+        dtype = "bf16"
+        inputs = 512
+        outputs = 64
+        terms = 1
+        rank = 16
+        knobs = { fused = false, block_m = 256, block_i = 256, stages = 2 }
+    """)
+    config = load_config(path)
+    writer.apply(writer.compare(build_package(config, []), config.out), config.out)
+    sizes = dict(rows=256, inputs=512, outputs=64, terms=1, rank=16)
+    large, small = on_absent_cards(
+        path, [["sketched_linear", sizes, i] for i in (0, 1)]
+    )
+    assert large["variant"] != "generic"
+    assert max(it["shared"] for it in large["launches"]) > 99 * 1024
+    assert small["variant"] == "generic"
+    assert "does not fit this card" in small["explained"]
+
+
+def specialization(launch):
+    """What Triton would compile a launch anew for."""
+    kernel, key = launch.kernel, []
+    if not isinstance(kernel, triton.JITFunction):
+        kernel = triton.JITFunction(kernel.fn, **kernel.kwargs)
+    for parameter, arg in zip(kernel.params, launch.args, strict=True):
+        if parameter.is_constexpr:
+            key.append(str(arg))
+        elif type(arg) is int and not parameter.do_not_specialize:
+            key.append((arg == 1, arg % 16 == 0, arg < 2**31))
+        else:
+            key.append(arg is None)
+    return *key, *sorted(launch.options.items())
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("family", FAMILIES)
+def test_200_lengths_need_a_handful_of_versions_of_each_kernel(family):
+    jobs = find_jobs(ROOT / "kernels.toml", families=[family])
+    subject = Subject(next(it for it in jobs if it.family == family and it.shard == 0))
+    spec, card = subject.source.spec, subject.card("sm_90", 132, 227 * 1024)
+    sizes = [it.name for it in spec.all(Size) if it.varies and it.name != "edges"]
+    usual, versions = typical_case(spec, {}, {}).values, {}
+    for length in LENGTHS:
+        plan = subject.planner(Case({**usual, sizes[-1]: length}))(card)
+        for launch in plan.launches:
+            versions.setdefault(launch.kernel.fn, set()).add(specialization(launch))
+    assert 0 < sum(map(len, versions.values())) <= HANDFUL
+
+
+@pytest.mark.gpu
+def test_200_lengths_compile_a_handful_of_kernels(monkeypatch):
+    def attend(length):
+        sizes = {LENGTH["linear_attention"]: length, "K": 64, "V": 64}
+        arguments = call("linear_attention", BF16, **sizes)
+        ops.linear_attention(arguments["q"], arguments["k"], arguments["v"])
+
+    attend(LENGTHS[0])
+    compiled = []
+    monkeypatch.setattr(
+        triton.knobs.runtime, "jit_cache_hook", lambda **it: compiled.append(it["key"])
+    )
+    for length in LENGTHS[1:]:
+        attend(length)
+    assert len(compiled) <= HANDFUL

@@ -1,0 +1,161 @@
+"""Random entries are generated, and run on random calls that they accept."""
+
+import pytest
+import tomlkit
+import torch
+from conftest import DEVICE, GPU
+from hypothesis import HealthCheck, Phase, assume, given, note, reject, settings
+from hypothesis import strategies as st
+from operation_calls import FAMILIES
+
+from kernfit import package, writer
+from kernfit.cases import Case, completed, is_valid
+from kernfit.config import parse_config
+from kernfit.families import BUILT_IN, load_families
+from kernfit.layouts import layout_names
+from kernfit.loading import load_package
+from kernfit.spec import Input, Knob, Size
+from kernfit.templates._shared.assumptions import MultipleOf, Product
+from kernfit.trial import Trial
+from kernfit.verify.values import settled_errors
+
+SOURCES = load_families(BUILT_IN)
+LONG = dict(cols=200, L=200, T=200, N=70, K=70, V=70, inputs=200, outputs=200, rank=40)
+MOST = {it: LONG | dict(edges=6) for it in FAMILIES}
+MOST["mul_sum"] |= dict(terms=40, rows=6)
+MOST["sketched_linear"] |= dict(rows=150)
+
+
+@st.composite
+def calls(draw, family):
+    """A value for each axis. Sizes on the edge of a tile are the likeliest to go wrong."""
+    spec, values = SOURCES[family].spec, {}
+    for name, axis in spec.axes.items():
+        most = MOST[family].get(name, 3)
+        edges = [it for it in (17, 16, 15, 33, 32, 65, 64, 128, 2) if it <= most]
+        sizes = st.sampled_from(edges) | st.integers(1, most)
+        values[name] = draw(st.sampled_from(axis.choices) if axis.choices else sizes)
+    if values.get("packed"):
+        values["B"] = 1
+    if "chunk_size" in values and (values["packed"] or not values["chunk_size"]):
+        values["chunk_states"] = False
+    assume(is_valid(spec, values))
+    return values
+
+
+@st.composite
+def entries(draw, family, values):
+    """A table of the config that accepts a call with these values."""
+    source, entry = SOURCES[family], {}
+    for name, axis in source.spec.axes.items():
+        value = values[name]
+        forms = ["none" if value is None else value, "dynamic"]
+        if isinstance(axis, Size) and not axis.choices:
+            forms += [f"multiple of {value & -value}"] * (value % 2 == 0)
+            forms += [f"at most {value}", f"at most {value + 9}"]
+        entry[name] = draw(st.sampled_from(forms))
+    for tensor in source.spec.all(Input):
+        layouts = layout_names(tensor)
+        if tensor.name == "x0":  # both operands broadcast would be a smaller call
+            layouts = [it for it in layouts if it not in tensor.layouts]
+        entry.setdefault("layout", {})[tensor.name] = draw(st.sampled_from(layouts))
+        entry.setdefault("align", {})[tensor.name] = draw(st.sampled_from([16, "any"]))
+        if entry["layout"][tensor.name] == "contiguous" and draw(st.booleans()):
+            stride = draw(st.sampled_from([2, "multiple of 3", "dynamic"]))
+            entry.setdefault("strides", {})[tensor.name] = {tensor.dims[-1]: stride}
+    entry["index_bits"] = draw(st.sampled_from([32, 64]))
+    entry["backward"] = draw(st.booleans())
+    passes = {"knobs": source, "backward_knobs": entry["backward"] and source.backward}
+    for key, each in passes.items():
+        for knob in each.spec.all(Knob) if each else ():
+            small = [
+                it for it in knob.choices if it is not None and _is_small(knob, it)
+            ]
+            if small and draw(st.booleans()):
+                entry.setdefault(key, {})[knob.name] = draw(st.sampled_from(small))
+    return entry
+
+
+def _is_small(knob, value):
+    """The largest tiles take long to compile, and fit no card."""
+    return not isinstance(value, int) or value <= 64 or knob.name == "BLOCK"
+
+
+@st.composite
+def memory(draw, variant, values):
+    """The variant's assumptions, with all that they leave open about memory drawn."""
+    chosen = dict(variant.assumptions)
+    for tensor in variant.source.spec.all(Input):
+        extent, free = 1, {}
+        for dim in tensor.dims:
+            stride = chosen.get(f"{tensor.name}_stride_{dim}")
+            stride = stride.value(values) if isinstance(stride, Product) else stride
+            if isinstance(stride, int):
+                extent += max(values[dim] - 1, 0) * stride
+            else:
+                free[dim] = stride.n if isinstance(stride, MultipleOf) else 1
+        for dim in draw(st.permutations(list(free))):
+            stride = extent + draw(st.integers(0, 2))
+            stride += -stride % free[dim]
+            chosen[f"{tensor.name}_stride_{dim}"] = stride
+            extent += max(values[dim] - 1, 0) * stride
+        chosen.setdefault(f"{tensor.name}_aligned", draw(st.booleans()))
+    return chosen
+
+
+@pytest.fixture(scope="module", autouse=True)
+def generic_variants_rendered_once():
+    render, texts = package.render_variant, {}
+
+    def remembered(variant, *knobs):
+        if not variant.generic:
+            return render(variant, *knobs)
+        if variant.label not in texts:
+            texts[variant.label] = render(variant)
+        return texts[variant.label]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(package, "render_variant", remembered)
+        yield
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@settings(
+    max_examples=3 if GPU else 12,
+    derandomize=True,
+    database=None,
+    deadline=None,
+    phases=[Phase.generate],
+    suppress_health_check=list(HealthCheck),
+)
+@given(data=st.data())
+def test_a_random_variant_matches_the_reference(family, tmp_path_factory, data):
+    values = data.draw(calls(family))
+    entry = data.draw(entries(family, values))
+    text = tomlkit.dumps({"families": [family], family: [entry]})
+    note(text)
+    config = parse_config(text, tmp_path_factory.mktemp(family) / "kernels.toml")
+    files = package.build_package(config, [])
+    writer.apply(writer.compare(files, config.out), config.out)
+    written = load_package(config.out)
+
+    variants = [it for it in config.select() if not it.generic]
+    assert len(variants) == 1 + entry["backward"]
+    known = completed(variants[0].source.spec, values)
+    assumptions = data.draw(memory(variants[0], known))
+    edges = st.integers(0, values.get("T", 0))
+    count = values.get("edges", 0) * values.get("packed", 0)
+    offsets = sorted(data.draw(st.lists(edges, min_size=count, max_size=count)))
+    for variant in variants:
+        case = Case(values, subset=data.draw(st.integers(0, 3)))
+        trial = Trial(written, variant.source, assumptions, case, DEVICE)
+        if offsets:
+            trial.arguments["cu_seqlens"].copy_(torch.tensor(offsets))
+        try:
+            outcome = trial.run(variant.name)
+        except written.runtime("plan").DoesNotFit:
+            reject()
+        assert outcome.runner.ran == variant.name
+        assert not trial.wrong_dtypes(outcome)
+        for name, (error, allowed) in settled_errors(trial, outcome).items():
+            assert error <= allowed, name
