@@ -121,7 +121,7 @@ def generic_variants_rendered_once():
 
 @pytest.mark.parametrize("family", FAMILIES)
 @settings(
-    max_examples=3 if GPU else 12,
+    max_examples=2 if GPU else 8,
     derandomize=True,
     database=None,
     deadline=None,

@@ -75,9 +75,22 @@ def around_backward(run: Any, tensors: Any, options: Any, upstream: Any) -> Any:
         steps = zip(x.shape, x.stride(), strict=True)
         return x.contiguous() if any(n > 1 and not step for n, step in steps) else x
 
-    if all(x.numel() for x in tensors):
-        return run([whole(x) for x in tensors], options, upstream)
-    return [x.new_zeros(x.shape) for x in tensors]
+    if not all(x.numel() for x in tensors):
+        return [x.new_zeros(x.shape) for x in tensors]
+    gradients = run([whole(x) for x in tensors], options, upstream)
+    ndim = max(1, *(x.ndim for x in tensors))
+    order = [it for it in slots(ndim, options[0] % ndim) if it is not None]
+    if order == sorted(order):
+        return gradients
+    return [it if it is None else _restored(it, order) for it in gradients]
+
+
+def _restored(gradient: torch.Tensor, order: list[int]) -> torch.Tensor:
+    """The kernels write a gradient with its dimensions in their own order."""
+    shape = [1] * (len(order) - gradient.ndim) + list(gradient.shape)
+    written = gradient.view([shape[it] for it in order])
+    back = [order.index(it) for it in range(len(order))]
+    return written.permute(back).contiguous().view(gradient.shape)
 
 
 OPERATION = Operation(__package__, describe, around_backward=around_backward)
