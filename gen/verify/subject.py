@@ -20,7 +20,11 @@ class Subject:
         self.source, self.assumptions = row.variant.source, row.variant.assumptions
         self.package = load_package(job.out)
         self.device = "cpu" if self.package.runtime("card").INTERPRETED else "cuda"
-        self.here = self.package.runtime("card").card_of(torch.device(self.device, 0))
+
+    @property
+    def here(self) -> Any:
+        """The card that runs it. A job that only compiles has none."""
+        return self.package.runtime("card").card_of(torch.device(self.device, 0))
 
     @property
     def is_foreign(self) -> bool:
