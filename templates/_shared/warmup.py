@@ -16,14 +16,15 @@ import torch
 from .arithmetic import cdiv
 from .assumptions import AtMost, MultipleOf, Product, broken
 from .card import INTERPRETED, Card, card_of
+from .compiler import specialization
 from .launcher import Launcher
-from .plan import Buffer, DoesNotFit, Launch, Plan
+from .plan import DoesNotFit, Launch, Plan
 from .signature import MAX_OFFSET, Arguments, Signature
 from .variants import Variant, candidates
 
-# Triton tells 1, multiples of 16 and other integers apart, and launch code changes
-# course at thresholds, so each octave has sizes of each sort.
-SIZES = sorted({n for k in range(18) for n in (2**k, 2**k + 1, 3 * 2**k)})
+# Kernels are compiled apart for 1 and for multiples of 4, 8 and 16, and launch code
+# changes course at thresholds, so each octave has sizes of each sort.
+SIZES = sorted({2**k + n for k in range(19) for n in (0, 1, 4, 8, 2**k // 2)})
 MOST_CALLS = 3000  # planned for a variant, besides those near its samples
 MOST_KERNELS = 128  # compiled for a variant
 
@@ -150,19 +151,7 @@ class Warming:
 
 def _specialization(launch: Launch) -> Hashable:
     """Equal for launches that Triton serves with one compiled kernel."""
-    key: list[Hashable] = [id(launch.kernel), *launch.options.items()]
-    for parameter, arg in zip(launch.kernel.params, launch.args, strict=True):
-        if parameter.is_constexpr:
-            key.append(arg)
-        elif isinstance(arg, Buffer):
-            key.append(arg.dtype)
-        elif type(arg) is not int:
-            key.append(type(arg).__name__)
-        elif parameter.do_not_specialize:
-            key.append(arg > MAX_OFFSET)
-        else:
-            key.append((arg > MAX_OFFSET, arg == 1, arg % 16 == 0))
-    return tuple(key)
+    return id(launch.kernel), *launch.options.items(), specialization(launch)
 
 
 def _load(plan: Plan, device: torch.device) -> bool:
