@@ -23,9 +23,11 @@ from .signature import MAX_OFFSET, Arguments, Signature
 from .variants import Variant, candidates
 
 # Kernels are compiled apart for 1 and for multiples of 4, 8 and 16, and launch code
-# changes course at thresholds, so each octave has sizes of each sort.
-SIZES = sorted({2**k + n for k in range(19) for n in (0, 1, 4, 8, 2**k // 2)})
-MOST_CALLS = 3000  # planned for a variant, besides those near its samples
+# changes course at thresholds, so each octave has odd sizes and round ones.
+SIZES = sorted(
+    {n for k in range(18) for n in (2**k, 2**k + 1, 3 * 2**k)} | {260, 264, 4100, 4104}
+)
+MOST_CALLS = 6000  # planned for a variant, besides those near its samples
 MOST_KERNELS = 128  # compiled for a variant
 
 Values = dict[str, Any]
