@@ -18,7 +18,7 @@ from .assumptions import AtMost, MultipleOf, Product, broken
 from .card import INTERPRETED, Card, card_of
 from .compiler import specialization
 from .launcher import Launcher
-from .plan import DoesNotFit, Launch, Plan
+from .plan import DoesNotFit, Plan
 from .signature import MAX_OFFSET, Arguments, Signature
 from .variants import Variant, candidates
 
@@ -52,7 +52,10 @@ class Warming:
                 plan = Plan(launch, self.signature, facts, results, self.card)
             except (DoesNotFit, ValueError):
                 continue
-            steps = {_specialization(it): it for it in plan.launches}
+            steps = {
+                (id(it.kernel), *it.options.items(), specialization(it)): it
+                for it in plan.launches
+            }
             new = [key for key in steps if key not in found]
             if new and candidates(self.table.VARIANTS, facts)[0] is self.variant:
                 for key in new:
@@ -149,11 +152,6 @@ class Warming:
             reach = max(reach, extent)
         facts["index_bits"] = 32 if reach <= MAX_OFFSET else 64
         return facts
-
-
-def _specialization(launch: Launch) -> Hashable:
-    """Equal for launches that Triton serves with one compiled kernel."""
-    return id(launch.kernel), *launch.options.items(), specialization(launch)
 
 
 def _load(plan: Plan, device: torch.device) -> bool:
