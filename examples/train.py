@@ -25,7 +25,7 @@ class Model(nn.Module):
         self.embedding = nn.Embedding(VOCABULARY, width)
         self.ssm = S4D(width)
         self.qkv = nn.Linear(width, 3 * width)
-        self.mix = SKLinear(width, width, num_terms=1, low_rank=width // 8)
+        self.mix = SKLinear(width, width, num_terms=1, low_rank=max(1, width // 8))
         self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, VOCABULARY))
 
     def forward(self, tokens: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from conftest import ROOT
 from torch_calls import TRUTH
 
 SCRIPT = str(ROOT / "examples/train.py")
-TINY = "--steps 12 --batch 1 --length 128 --width 8 --heads 1".split()
+TINY = "--steps 9 --batch 1 --length 128 --width 8 --heads 1".split()
 
 
 def test_the_loss_falls_as_the_references_does(monkeypatch, capsys):

@@ -101,7 +101,7 @@ def test_sklinear_starts_as_sketches_of_its_weight():
 def test_from_linear_estimates_the_layer(bias):
     linear = torch.nn.Linear(10, 6, bias, dtype=torch.bfloat16).eval()
     linear.weight.requires_grad_(False)
-    layer = SKLinear.from_linear(linear, 16, 256)
+    layer = SKLinear.from_linear(linear, 4, 1024)
     assert {it.dtype for it in layer.state_dict().values()} == {torch.bfloat16}
     assert not (layer.training or layer.S1s.requires_grad or layer.S2s.requires_grad)
     assert layer.bias.requires_grad if bias else layer.bias is None

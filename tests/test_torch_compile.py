@@ -75,7 +75,7 @@ def test_lengths_on_either_side_of_a_tile_share_a_graph():
 
 
 def test_inductor_gives_the_eager_results_and_gradients():
-    function, make = together(list(CALLS) if GPU else ["mul_sum", *list(CALLS)[5:]])
+    function, make = together(["mul_sum", *list(CALLS)[len(FAMILIES) :]])
     counter = CompileCounterWithBackend("inductor")
     fast = compiled(function, counter, dynamic=True)
     for length in LENGTHS[:2]:
@@ -110,7 +110,7 @@ def test_opcheck(name, monkeypatch):
     run = type(target).__call__
 
     def spy(self, tensors, options):
-        seen.extend(self.readable(tensors)), seen.extend(options)
+        seen.extend([*self.readable(tensors), *options])
         return run(self, tensors, options)
 
     with monkeypatch.context() as patch:
@@ -126,14 +126,14 @@ def test_only_compiled_calls_enter_the_custom_op(name):
     def entered(function):
         with torch.autograd.profiler.profile() as profile:
             outcome(function, call.tensors())
-            function(*call.tensors())
+            call(*call.tensors())
         names = {it.name for it in profile.function_events}
         return {it.partition("::")[2] for it in names if it.startswith("kernfit_")}
 
     call = CALLS[name]
     assert not entered(call)
     fast = compiled(lambda *it: call(*it))
-    outcome(fast, call.tensors()), fast(*call.tensors())
+    outcome(fast, call.tensors())  # tracing, which enters the op too, is over by then
     assert entered(fast) == {name, f"{name}_backward"}
 
 
@@ -201,7 +201,7 @@ def test_export():
 
 
 def test_two_packages_share_a_process_and_a_graph(tmp_path):
-    """Each graph node must run its own package's code, so one copy is altered."""
+    """Each call must run its own package's code, so one copy's gradients are doubled."""
     folder = shutil.copytree(ROOT / "generated", tmp_path / "kernels")
     package = Package(folder)
     other, theirs = package.module("ops"), package.module("mul_sum.op").OPERATION

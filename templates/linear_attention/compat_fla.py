@@ -30,7 +30,7 @@ def chunk_linear_attn(
 
     Returns `(o, state)`. With `normalize` a state is the pair `(state, z)`.
     """
-    state = _completed(initial_state, v) if normalize else initial_state
+    state: Any = _completed(initial_state, v) if normalize else initial_state
     o, final = linear_attention(
         q, k, v, scale, state, output_final_state, normalize, cu_seqlens
     )
