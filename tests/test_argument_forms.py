@@ -23,6 +23,11 @@ C64 = torch.complex64
 BACKWARD_TOO = not GPU  # where it costs no compilation
 
 
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_dtypes_of_results(family, dtype):

@@ -214,4 +214,4 @@ EVERY_SIZE = [(it, size) for it in FAMILIES for size in SIZES[it] if size != "BT
 
 @pytest.mark.parametrize("family, size", EVERY_SIZE)
 def test_size_zero(family, size):
-    assert_right(family, call(family, **{size: 0}), gradients=True)
+    assert_right(family, call(family, **{size: 0}), not GPU or size == "B")

@@ -160,7 +160,9 @@ def _float_cast(original: Method, builder: Any, value: Any, to: Any, mode: Any) 
 
 def _in_fp32(original: Method, builder: Any, *args: Any) -> Any:
     if not any(map(_is_bf16, args)):
-        return original(builder, *args)
+        result = original(builder, *args)
+        # A comparison is labelled with its operands' type, and would be spread as that.
+        return Handle(result.data, tl.int1) if result.data.dtype == bool else result
     data = original(builder, *map(_widen, args)).data
     return Handle(data, tl.int1) if data.dtype == bool else _narrow(data)
 
