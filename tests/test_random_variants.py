@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from operation_calls import FAMILIES
 
 from kernfit import package, writer
-from kernfit.cases import Case, completed, is_valid
+from kernfit.cases import Case, completed, is_valid, plain_cases
 from kernfit.config import parse_config
 from kernfit.families import BUILT_IN, load_families
 from kernfit.layouts import layout_names
@@ -159,3 +159,26 @@ def test_a_random_variant_matches_the_reference(family, tmp_path_factory, data):
         assert not trial.wrong_dtypes(outcome)
         for name, (error, allowed) in settled_errors(trial, outcome).items():
             assert error <= allowed, name
+
+
+@pytest.mark.parametrize(
+    "family, sizes",
+    [
+        ("sketched_linear", dict(inputs=40, outputs=150, terms=1, rank=16)),
+        ("linear_attention", dict(K=40, V=24, H=1, B=1)),
+    ],
+)
+def test_gradients_that_swap_two_fixed_sizes(family, sizes, tmp_path):
+    entry = sizes | {"dtype": "bf16", "backward": True}
+    text = tomlkit.dumps({"families": [family], family: [entry]})
+    config = parse_config(text, tmp_path / "kernels.toml")
+    files = package.build_package(config, [])
+    writer.apply(writer.compare(files, config.out), config.out)
+    (variant,) = (
+        it for it in config.select() if it.source.is_backward and not it.generic
+    )
+    source, assumptions = variant.source, variant.assumptions
+    case = plain_cases(source.spec, assumptions)[0]
+    trial = Trial(load_package(config.out), source, assumptions, case, DEVICE)
+    for name, (error, allowed) in trial.errors(trial.run(variant.name)).items():
+        assert error <= allowed, name
