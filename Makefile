@@ -14,7 +14,7 @@ BENCH := .venv/ready-bench
 endif
 
 KERNFIT := $(PYTHON) -m kernfit
-PYTEST := OMP_NUM_THREADS=1 $(PYTHON) -m pytest -n auto --maxprocesses 16
+PYTEST := OMP_NUM_THREADS=1 $(PYTHON) -m pytest -n auto --maxprocesses 16 --dist worksteal
 SAMPLED_TARGETS := sm_80 sm_89 sm_100 gfx942
 NEWEST_TRITON := 3.9.0
 NEWEST := .venv/triton-$(NEWEST_TRITON)

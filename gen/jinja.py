@@ -4,7 +4,7 @@ import functools
 import re
 import traceback
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import jinja2
 from jinja2.ext import Extension
@@ -41,6 +41,20 @@ class Symbol:
         )
 
     __bool__ = __eq__ = __lt__ = __le__ = __gt__ = __ge__ = __index__ = _refuse
+
+
+class Number(int):
+    """A fixed size or knob. It prints as its name, which a launch may rebind."""
+
+    name: str
+
+    def __new__(cls, name: str, value: int) -> Self:
+        number = super().__new__(cls, value)
+        number.name = name
+        return number
+
+    def __str__(self) -> str:
+        return self.name
 
 
 @functools.cache

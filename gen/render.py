@@ -123,6 +123,7 @@ def _context(variant: Variant, scope: Scope) -> dict[str, object]:
         if key := getattr(item, "name", None):
             value = value_of(scope.bound.get(key))
             value = value.name if isinstance(value, ElementType) else value
+            value = jinja.Number(key, value) if type(value) is int else value
             context[key] = jinja.Symbol(key) if value is ... else value
     return context
 
