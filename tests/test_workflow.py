@@ -140,6 +140,6 @@ def test_a_new_family_is_tuned_within_a_budget(tmp_path):
     assert record["card"] == torch.cuda.get_device_name(0)
     assert record["microseconds"] > 0 and record["error"] <= 1e-5
     assert kernfit("gen") == 0
-    assert bool(list(tmp_path.glob("generated/affine/*__*.py"))) == bool(
+    assert bool(list(tmp_path.glob("generated/affine/*__sm_*.py"))) == bool(
         record["knobs"]
     )

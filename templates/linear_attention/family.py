@@ -37,7 +37,7 @@ def tiling(whole: str, work: str) -> list[Knob]:
         # On two warps, narrow heads stay off Hopper's wgmma: see docs/design.md.
         Knob(
             "WARPS",
-            "2 if min(K, V) <= 32 and max(K, V) <= 128 else 8 if row_bytes * min(BLOCK_V, max(V, 64)) > 16384 else 4",
+            "2 if min(K, V) <= 32 and max(K, V) <= 128 else 8 if row_bytes > 128 * itemsize(work) else 4",
             (2, 4, 8),
         ),
         Knob(

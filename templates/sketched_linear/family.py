@@ -67,7 +67,6 @@ KNOBS = [
     Knob("UP_DEPTH", "32 if work == float32 else 128 if few else 64", TILES),
     Knob("UP_WARPS", "4 if few else 8", (2, 4, 8)),
     Knob("UP_STAGES", "3", (1, 2, 3, 4)),
-    Knob("STREAMING", "False", (False, True)),
     Knob("WAVES", "1", (1, 2, 4)),
 ]
 
