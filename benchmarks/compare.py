@@ -80,7 +80,8 @@ def compare(operation: str, workload: Workload) -> dict[str, Any]:
         "tolerance": source.spec.tolerance[str(result.dtype).removeprefix("torch.")],
         "runs": {},
     }
-    for name, function in {"kernfit": ours, **rivals(operation, options)}.items():
+    contenders: dict[str, Function] = {"kernfit": ours, **rivals(operation, options)}
+    for name, function in contenders.items():
         run = partial(step, function, inputs, trained, upstream)
         try:
             error = max(map(sampling.relative_error, run(), truth))
