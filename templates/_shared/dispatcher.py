@@ -45,7 +45,8 @@ def enabled(variable: str) -> bool:
 
 def fingerprint(tensors: Any, extra: Hashable) -> tuple[Hashable, list[int]]:
     """A key that decides all facts of a call, and the tensors' addresses."""
-    key, pointers = [extra], []
+    key: list[Hashable] = [extra]
+    pointers = []
     for it in tensors:
         if it is None:
             key.append(None)
@@ -53,7 +54,7 @@ def fingerprint(tensors: Any, extra: Hashable) -> tuple[Hashable, list[int]]:
         else:
             pointer = it.data_ptr()
             lazy = it.is_neg() or it.is_conj()
-            key.append((it.shape, it.stride(), it.dtype, it.device, pointer & 15, lazy))
+            key += it.shape, it.stride(), it.dtype, it.device, pointer & 15, lazy
             pointers.append(pointer)
     return tuple(key), pointers
 

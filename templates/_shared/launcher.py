@@ -14,7 +14,7 @@ from .signature import Tensors
 
 Results = list[torch.Tensor | None]
 HOOKS = triton.knobs.runtime
-HEAD = 9  # arguments of a launch before the kernel's own
+OLDEST = triton.__version__.startswith("3.6.")
 
 
 def allocate(plan: Plan, device: torch.device) -> Results:
@@ -43,24 +43,32 @@ class Launcher:
             hooked = compiled[launch.programs, 1, 1]  # loads it, and keeps it alive
         except OutOfResources as problem:
             raise DoesNotFit(str(problem)) from problem
+        run, unwrapped = compiled.run, []
+        if (
+            OLDEST
+            and getattr(run, "global_scratch_size", 1) == 0 == run.profile_scratch_size
+        ):
+            # Straight to the C function, past a wrapper that would only add these.
+            run, unwrapped = run.launch, [
+                run.launch_cooperative_grid,
+                run.launch_pdl,
+                None,
+                None,
+            ]
         # The grid, the stream, the kernel, and no hooks.
-        head = [
-            launch.programs,
-            1,
-            1,
-            0,
-            compiled.function,
-            compiled.packed_metadata,
-            None,
-            None,
-            None,
-        ]
+        head = [launch.programs, 1, 1, 0, compiled.function, *unwrapped]
+        head += [compiled.packed_metadata, None, None, None]
         addresses = [
             (position, arg.slot, arg.offset)
-            for position, arg in enumerate(launch.args, HEAD)
+            for position, arg in enumerate(launch.args, len(head))
             if isinstance(arg, Buffer)
         ]
-        return compiled.run, hooked, [*head, *launch.args], addresses
+        return (
+            run,
+            lambda args: hooked(*args[len(head) :], stream=args[3]),
+            [*head, *launch.args],
+            addresses,
+        )
 
     def __call__(self, tensors: Tensors, pointers: list[int]) -> Results:
         """`pointers`, the addresses of the tensors, grows by those of the results."""
@@ -95,6 +103,6 @@ class Launcher:
             for position, slot, offset in addresses:
                 args[position] = pointers[slot] + offset
             if profiled:
-                hooked(*args[HEAD:], stream=stream)
+                hooked(args)
             else:
                 run(*args)

@@ -63,7 +63,7 @@ KNOBS = [
     ),
     Knob("BLOCK_O", "64 if few else 128", TILES),
     Knob("WARPS", "4 if few else 8", (2, 4, 8)),
-    Knob("STAGES", "3 if work == float32 else 5 if FUSED else 4", (2, 3, 4, 5, 6)),
+    Knob("STAGES", "3 if work == float32 else 6 if FUSED else 4", (2, 3, 4, 5, 6)),
     Knob("UP_DEPTH", "32 if work == float32 else 128 if few else 64", TILES),
     Knob("UP_WARPS", "4 if few else 8", (2, 4, 8)),
     Knob("UP_STAGES", "3", (1, 2, 3, 4)),
