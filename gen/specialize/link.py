@@ -25,6 +25,7 @@ from kernfit.specialize.nodes import (
     mentions,
     name,
     rebuilt,
+    same,
     value_of,
 )
 from kernfit.specialize.prune import prune
@@ -64,7 +65,7 @@ class Linker:
         self.host = self.functions.pop("launch")
         self.interface = interface
         self.emitted: dict[str, ast.FunctionDef] = {}
-        self.bodies: dict[str, list[ast.stmt]] = {}
+        self.bodies: dict[str, list[list[ast.stmt]]] = {}
         self.outer: list[str] = []
         self.closure: Scope
         self.helpers: dict[str, tuple[list[ast.stmt], list[str], bool]] = {}
@@ -255,12 +256,12 @@ class Linker:
         """Add a function, numbered if another of its name came out differently."""
         for number in range(1, len(self.emitted) + 2):
             unique = title if number == 1 else f"{title}_{number}"
-            if self.bodies.get(unique) is body:
+            if any(it is body for it in self.bodies.get(unique, [])):
                 break
             function = self._define(unique, parameters, body, [decorator])
             other = self.emitted.setdefault(unique, function)
-            if other is function or ast.dump(other) == ast.dump(function):
-                self.bodies[unique] = body
+            if other is function or same(other, function):
+                self.bodies.setdefault(unique, []).append(body)
                 break
         return unique
 

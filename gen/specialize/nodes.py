@@ -84,7 +84,15 @@ def same(a: ast.AST | None, b: ast.AST | None) -> bool:
         return False
     if isinstance(a, ast.Constant) and isinstance(b, ast.Constant):
         return type(a.value) is type(b.value) and a.value == b.value
-    return a is b or ast.dump(a) == ast.dump(b)
+    return a is b or all(
+        _same_part(getattr(a, it, None), getattr(b, it, None)) for it in a._fields
+    )
+
+
+def _same_part(a: Any, b: Any) -> bool:
+    if isinstance(a, list):
+        return len(a) == len(b) and all(map(_same_part, a, b))
+    return same(a, b) if isinstance(a, ast.AST) else bool(a == b)
 
 
 def mentions(node: ast.AST) -> list[str]:

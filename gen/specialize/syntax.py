@@ -2,6 +2,7 @@
 
 import ast
 import copy
+import functools
 import re
 from collections.abc import Iterator, Sequence
 
@@ -25,7 +26,9 @@ def remarked(statement: ast.stmt, text: str) -> ast.stmt:
     return statement
 
 
+@functools.lru_cache(maxsize=32)
 def parse(source: str) -> list[ast.stmt]:
+    """Remembered, as Jinja gives most variants of a family the same text."""
     lines = source.split("\n")
 
     def annotate(body: list[ast.stmt]) -> list[ast.stmt]:
