@@ -9,9 +9,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from kernfit.entries import Entry, at, told_apart
-from kernfit.errors import UserError, quoted
+from kernfit.entries import Entry
+from kernfit.errors import UserError, at, quoted
 from kernfit.families import Source, load_families
+from kernfit.naming import told_apart
 from kernfit.spelling import lookup, named, whole, word
 from kernfit.targets import TARGETS
 from kernfit.variants import GENERIC, Variant, dispatch_order, overflows, shadowed

@@ -1,11 +1,21 @@
 """Problems that the user can fix, reported as one message without a traceback."""
 
+import contextlib
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 
 class UserError(Exception):
     """Wrong usage, config or template. The command exits with status 2."""
+
+
+@contextlib.contextmanager
+def at(place: str) -> Iterator[None]:
+    """Say where a problem is."""
+    try:
+        yield
+    except UserError as problem:
+        raise UserError(f"{place}: {problem}") from None
 
 
 def suggest(wrong: object, valid: Iterable[object]) -> str:
