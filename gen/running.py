@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -66,7 +67,7 @@ class Runner:
                 self.replay = replay
             replay()
             if device.type == "cpu" and (watched or not self.alone):
-                self._interpret(plan, slots, watched)
+                self._interpret(plan, slots, watched and plan.slabs == 1)
             return results
 
         return run
@@ -83,7 +84,12 @@ class Runner:
         uses = []
         for launch in plan.launches:
             named = zip(launch.kernel.arg_names, launch.args, strict=True)
-            buffers = {it: name for name, it in named if isinstance(it, buffer_type)}
+            buffers = {
+                # The slabs of a tensor are one region.
+                it if it.slot == len(slots) - 1 else replace(it, offset=0): name
+                for name, it in named
+                if isinstance(it, buffer_type)
+            }
             for it, name in buffers.items():
                 if it not in regions:
                     regions[it] = Region(name, resolve(it, slots), it.slot >= inputs)

@@ -1,5 +1,6 @@
 """From a call's tensors to a cached launcher of the right variant."""
 
+import functools
 import importlib
 import os
 import threading
@@ -16,6 +17,7 @@ from .launcher import Launcher, Results
 from .plan import DoesNotFit, Plan
 from .recording import record
 from .signature import Arguments, Result, Signature, Tensors
+from .slabs import in_slabs
 from .steering import STEERING
 from .variants import Explanation, Variant, candidates, explanation
 
@@ -65,6 +67,8 @@ class Dispatcher:
     `describe(tensors, options)` puts a call in the kernels' terms, and `readable` first
     replaces tensors that kernels cannot read with copies. Neither runs once a call of
     the same kind is cached, unless there was a copy to make.
+
+    `independent` names a size along which a call can be cut into separate calls.
     """
 
     def __init__(
@@ -72,6 +76,7 @@ class Dispatcher:
         package: str,
         describe: Callable[[Tensors, Any], Arguments],
         readable: Callable[[Tensors], Tensors],
+        independent: str | None = None,
     ) -> None:
         table = importlib.import_module(".table", package)
         self.package = package
@@ -79,6 +84,14 @@ class Dispatcher:
         self.signature: Signature = table.SIGNATURE
         self.variants: list[Variant] = table.VARIANTS
         self.describe, self.readable = describe, readable
+        self.independent = independent
+        if independent and any(
+            it.dims[:1] != (independent,) for it in self.signature.outputs
+        ):
+            raise ValueError(
+                f"independent is {independent!r}; expected the first dimension "
+                f"of every output of {self.name}"
+            )
         self.cache: dict[Hashable, Decision] = {}
         self._lock = threading.Lock()
         names = [it.name for it in self.signature.inputs]
@@ -131,8 +144,13 @@ class Dispatcher:
             if variant.generic and not forced:
                 self._refuse_if_strict(call)
             for launch in variant.launchers(self.package, card.architecture):
+                plan_for = functools.partial(
+                    Plan, launch, self.signature, results=call.results, card=card
+                )
                 try:
-                    plan = Plan(launch, self.signature, call.facts, call.results, card)
+                    plan = in_slabs(
+                        plan_for, call.facts, self.independent, variant.assumptions
+                    )
                     return Decision(call, variant, backend(plan, call.device))
                 except DoesNotFit as unfit:
                     problem = unfit

@@ -35,6 +35,9 @@ def resolve(arg: Any, slots: Tensors) -> Any:
     assert tensor is not None
     if arg.slot == len(slots) - 1:
         tensor = tensor[arg.offset : arg.offset + arg.nbytes]
+    elif arg.offset:
+        first = tensor.storage_offset() + arg.offset // tensor.element_size()
+        tensor = tensor.detach().as_strided([1], [1], first)
     return tensor.detach().view(arg.dtype)
 
 

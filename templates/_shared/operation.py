@@ -20,7 +20,8 @@ class Operation:
 
     `describe(*tensors, *options)` puts a call in the kernels' terms; its annotations
     give the custom op's schema. `convert(*tensors)` may replace tensors with copies
-    that kernels can read. `around_backward` is described in `gradients.Backward`.
+    that kernels can read. `around_backward` is described in `gradients.Backward`,
+    and `independent` in `Dispatcher`.
     """
 
     def __init__(
@@ -29,10 +30,12 @@ class Operation:
         describe: Callable[..., Arguments],
         convert: Callable[..., Tensors] | None = None,
         around_backward: Callable[..., Results] | None = None,
+        *,
+        independent: str | None = None,
     ) -> None:
         assert package is not None
         self.describe, self.convert = describe, convert
-        self.forward = Dispatcher(package, self._describe, self.readable)
+        self.forward = Dispatcher(package, self._describe, self.readable, independent)
         self.backward = Backward(self.forward, describe, around_backward)
         self.custom_ops = CustomOps(self.forward, self.backward, describe)
 

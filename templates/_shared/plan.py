@@ -34,6 +34,7 @@ class Buffer:
     """Stands for a tensor in a plan: an input, a result or a part of the workspace.
 
     `slot` counts through the inputs, the given tensors, the results, then the workspace.
+    `offset` is in bytes from that tensor's start.
     """
 
     slot: int
@@ -70,7 +71,7 @@ class Plan:
         self.results, self.card = results, card
         self.signature, self.module = signature, launch.__module__
         self.launches: list[Launch] = []
-        self.workspace = 0
+        self.workspace, self.slabs = 0, 1
         self._workspace_slot = (
             len(signature.inputs) + len(signature.given) + len(results)
         )

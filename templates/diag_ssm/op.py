@@ -90,4 +90,6 @@ def around_backward(run: Any, tensors: Tensors, options: Any, upstream: Tensors)
     return [du if du is None else du.sum(0), *others]
 
 
-OPERATION = Operation(__package__, describe, convert, around_backward)
+OPERATION = Operation(
+    __package__, describe, convert, around_backward, independent="batch"
+)

@@ -53,4 +53,4 @@ def describe(
     )
 
 
-OPERATION = Operation(__package__, describe, convert)
+OPERATION = Operation(__package__, describe, convert, independent="rows")
