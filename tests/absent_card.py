@@ -6,7 +6,9 @@ It runs in a process of its own, as interpreting and compiling do not mix.
 import contextlib
 import dataclasses
 import json
+import os
 import sys
+import threading
 from pathlib import Path
 from unittest import mock
 
@@ -26,16 +28,20 @@ class Driver:
     """Triton's driver and torch's current device, for two cards. Nothing is run."""
 
     def __init__(self):
-        self.utils, self.current = self, 0
-        self.loads, self.launches = [], []
+        self.utils, self.local = self, threading.local()
+        self.loads, self.loaders, self.launches = [], [], []
+
+    @property
+    def current(self):
+        return getattr(self.local, "index", 0)
 
     @contextlib.contextmanager
     def device(self, device):
-        before, self.current = self.current, getattr(device, "index", device)
+        before, self.local.index = self.current, getattr(device, "index", device)
         try:
             yield
         finally:
-            self.current = before
+            self.local.index = before
 
     def get_current_device(self):
         return self.current
@@ -51,7 +57,8 @@ class Driver:
 
     def load_binary(self, *args):
         self.loads.append([self.current, args[-1]])
-        return 1, 2, 3, 0, 1024
+        self.loaders.append(threading.current_thread().name)
+        return 1, 2, 3, 0, int(os.environ.get("MOST_THREADS", 1024))
 
     def unload_module(self, module):
         pass
@@ -84,7 +91,7 @@ def observe(config, family, given, index):
         trial.function, **trial.arguments
     )
     call = dataclasses.replace(call, device=torch.device("cuda", index))
-    DRIVER.loads, DRIVER.launches = [], []
+    DRIVER.loads, DRIVER.loaders, DRIVER.launches = [], [], []
     decision = dispatcher.choose(call, None)
     count = len(dispatcher.signature.inputs)
     with mock.patch("torch.empty", on_cpu(torch.empty)):
@@ -94,6 +101,7 @@ def observe(config, family, given, index):
         variant=decision.variant.name,
         explained=str(dispatcher.explain(call)),
         loads=DRIVER.loads,
+        loaders=DRIVER.loaders,
         launches=DRIVER.launches,
         current=DRIVER.current,
     )
@@ -103,6 +111,7 @@ if __name__ == "__main__":
     DRIVER = Driver()
     triton.runtime.driver.set_active(DRIVER)
     torch.cuda.device = DRIVER.device
+    torch.cuda.is_current_stream_capturing = lambda: False
     torch.cuda.current_device = torch._C._cuda_getDevice = DRIVER.get_current_device
     torch._C._cuda_getCurrentRawStream = DRIVER.get_current_stream
     loaded = load_config(Path(sys.argv[1]))

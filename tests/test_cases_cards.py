@@ -43,6 +43,11 @@ def on_absent_cards(config, calls):
     return json.loads(done.stdout.splitlines()[-1])
 
 
+def generate(path):
+    config = load_config(path)
+    writer.apply(writer.compare(build_package(config, []), config.out), config.out)
+
+
 @pytest.fixture(scope="module")
 def on_a_small_second_card():
     calls = [[it, LARGEST[it] | {"dtype": "float32"}, 1] for it in FAMILIES]
@@ -69,6 +74,13 @@ def test_kernels_load_and_launch_under_their_tensors_device(
     assert seen["current"] == 0
 
 
+@pytest.mark.host
+def test_the_kernels_of_one_call_load_once_each_in_threads(on_a_small_second_card):
+    seen = on_a_small_second_card["sketched_linear"]
+    assert len(seen["loaders"]) == len(seen["launches"]) > 1
+    assert "MainThread" not in seen["loaders"]
+
+
 @pytest.mark.gpu
 @pytest.mark.skipif(GPU and torch.cuda.device_count() < 2, reason="needs two GPUs")
 @pytest.mark.parametrize("family", FAMILIES)
@@ -92,8 +104,7 @@ def test_a_variant_is_not_chosen_on_a_card_that_it_does_not_fit(tmp_path):
         rank = 16
         knobs = { fused = false, block_m = 256, block_i = 256, stages = 2 }
     """)
-    config = load_config(path)
-    writer.apply(writer.compare(build_package(config, []), config.out), config.out)
+    generate(path)
     sizes = dict(rows=256, inputs=512, outputs=64, terms=1, rank=16)
     large, small = on_absent_cards(
         path, [["sketched_linear", sizes, i] for i in (0, 1)]
@@ -102,6 +113,25 @@ def test_a_variant_is_not_chosen_on_a_card_that_it_does_not_fit(tmp_path):
     assert max(it["shared"] for it in large["launches"]) > 99 * 1024
     assert small["variant"] == "generic"
     assert "does not fit this card" in small["explained"]
+
+
+@pytest.mark.host
+def test_a_variant_with_too_many_threads_is_passed_over_each_time(
+    tmp_path, monkeypatch
+):
+    path = tmp_path / "kernels.toml"
+    path.write_text("""
+        families = ["sketched_linear"]
+        [[sketched_linear]]
+        dtype = "bf16"
+        rank = 16
+        knobs = { fused = false, warps = 8 }
+    """)
+    generate(path)
+    monkeypatch.setenv("MOST_THREADS", "128")
+    sizes = dict(rows=16, inputs=64, outputs=64, terms=1, rank=16)
+    seen = on_absent_cards(path, [["sketched_linear", sizes, 0]] * 2)
+    assert [it["variant"] for it in seen] == ["generic", "generic"]
 
 
 def specialization(launch):

@@ -28,6 +28,7 @@ triton.runtime.driver.set_active(types.SimpleNamespace(
     ),
 ))
 torch.cuda.device = lambda device: contextlib.nullcontext()
+torch.cuda.is_current_stream_capturing = lambda: False
 """
 COUNTING = """
 import torch, triton

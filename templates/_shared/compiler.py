@@ -1,7 +1,7 @@
 """Compiles one launch of a plan."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import triton
@@ -43,6 +43,11 @@ def specialization(launch: Launch) -> tuple[tuple[str, Any], ...]:
             whole = [it for it in grains if type(arg) is int and arg % it == 0]
             found.append((mangle_type(arg), max(whole, default=1)))
     return tuple(found)
+
+
+def identity(launch: Launch) -> Hashable:
+    """Equal for two launches that one compilation serves."""
+    return id(launch.kernel), *launch.options.items(), specialization(launch)
 
 
 def compile_for(target: Any, kernel: Any, arguments: Any, **options: Any) -> Any:

@@ -11,6 +11,7 @@ from .card import card_of
 from .compiler import compile_here, fitted
 from .plan import Buffer, DoesNotFit, Launch, Plan
 from .signature import Tensors
+from .threads import load_ahead
 
 Results = list[torch.Tensor | None]
 HOOKS = triton.knobs.runtime
@@ -34,6 +35,8 @@ class Launcher:
     def __init__(self, plan: Plan, device: torch.device) -> None:
         self.plan, self.device, self.index = plan, device, device.index
         with torch.cuda.device(device):
+            if len(plan.launches) > 1:
+                load_ahead(plan.launches, device, self._prepare)
             self.steps = [self._prepare(launch) for launch in plan.launches]
 
     def _prepare(self, launch: Launch) -> tuple[Any, Any, list[Any], list[Any]]:
@@ -44,17 +47,18 @@ class Launcher:
         except OutOfResources as problem:
             raise DoesNotFit(str(problem)) from problem
         run, unwrapped = compiled.run, []
+        if isinstance(run, functools.partial):
+            # Triton refuses too many threads once, then leaves a launcher that raises.
+            raise DoesNotFit(
+                f"{compiled.name} needs more threads than the card gives it"
+            )
         if (
             OLDEST
             and getattr(run, "global_scratch_size", 1) == 0 == run.profile_scratch_size
         ):
             # Straight to the C function, past a wrapper that would only add these.
-            run, unwrapped = run.launch, [
-                run.launch_cooperative_grid,
-                run.launch_pdl,
-                None,
-                None,
-            ]
+            unwrapped = [run.launch_cooperative_grid, run.launch_pdl, None, None]
+            run = run.launch
         # The grid, the stream, the kernel, and no hooks.
         head = [launch.programs, 1, 1, 0, compiled.function, *unwrapped]
         head += [compiled.packed_metadata, None, None, None]
@@ -93,9 +97,8 @@ class Launcher:
     def replay(self, pointers: list[int]) -> None:
         """Launch on the current stream, given the address of each slot."""
         stream = torch._C._cuda_getCurrentRawStream(self.index)
-        hook = (
-            HOOKS.launch_enter_hook
-        )  # set by profilers, which need Triton's slow path
+        # Set by profilers, which need Triton's slow path.
+        hook = HOOKS.launch_enter_hook
         profiled = getattr(hook, "calls", hook)
         for run, hooked, template, addresses in self.steps:
             args = template.copy()

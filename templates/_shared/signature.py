@@ -118,10 +118,8 @@ class Signature:
         results = [it.shape for it in self.results(facts, arguments) if it]
         reach = [prod(shape) for shape in results]
         given = [it for it in self.given if it.name in self.strided]
-        operands, tensors = [*self.inputs, *given], [
-            *arguments.tensors,
-            *arguments.strided,
-        ]
+        operands = [*self.inputs, *given]
+        tensors = [*arguments.tensors, *arguments.strided]
         for operand, tensor in zip(operands, tensors, strict=True):
             if tensor is None or not tensor.numel():
                 continue

@@ -4,10 +4,8 @@ import copy
 import importlib
 import itertools
 import math
-import os
 import random
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 from typing import Any
 
@@ -16,10 +14,11 @@ import torch
 from .arithmetic import cdiv
 from .assumptions import AtMost, MultipleOf, Product, broken
 from .card import INTERPRETED, Card, card_of
-from .compiler import specialization
+from .compiler import identity
 from .launcher import Launcher
 from .plan import DoesNotFit, Plan
 from .signature import MAX_OFFSET, Arguments, Signature
+from .threads import compiler_pool, make_shareable
 from .variants import Variant, candidates
 
 # Kernels are compiled apart for 1 and for multiples of 4, 8 and 16, and launch code
@@ -52,10 +51,7 @@ class Warming:
                 plan = Plan(launch, self.signature, facts, results, self.card)
             except (DoesNotFit, ValueError):
                 continue
-            steps = {
-                (id(it.kernel), *it.options.items(), specialization(it)): it
-                for it in plan.launches
-            }
+            steps = {identity(it): it for it in plan.launches}
             new = [key for key in steps if key not in found]
             if new and candidates(self.table.VARIANTS, facts)[0] is self.variant:
                 for key in new:
@@ -198,18 +194,14 @@ def warm_up(
 
 
 def _compile(waiting: list[Warming], device: torch.device) -> int:
-    """Threads suffice: the compiler's passes and the assembler run without the GIL."""
-    count, pool = 0, ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 32))
+    count, pool = 0, compiler_pool()
     try:
         while waiting:
             loads = []
             for warming in waiting:
                 plans = warming.plans(warming.launchers.pop(0))
-                with torch.cuda.device(device):
-                    for plan in plans:
-                        # Made on first use, which two threads must not both try.
-                        kernel = plan.launches[0].kernel
-                        _ = kernel.cache_key, kernel.device_caches[device.index]
+                for plan in plans:
+                    make_shareable(plan.launches[0], device)
                 loads.append([pool.submit(_load, it, device) for it in plans])
             fits = [[it.result() for it in each] for each in loads]
             count += sum(map(sum, fits))
