@@ -60,6 +60,11 @@ class Search:
             values[knob.name] = chosen.get(knob.name, evaluate(knob.heuristic, values))
         return values
 
+    @property
+    def has_baseline(self) -> bool:
+        """Whether both the heuristics and the present choice have been tried."""
+        return {(), self.best} <= self.results.keys()
+
     def proposals(self) -> Iterator[Knobs]:
         """Untried sets, the most promising first."""
         for knobs in self._ideas():

@@ -1,0 +1,157 @@
+"""Runs searches in rounds: candidates compile on all cores, and are timed one at a time."""
+
+import itertools
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from kernfit import records
+from kernfit.config import Config
+from kernfit.errors import UserError
+from kernfit.tune import candidates
+from kernfit.tune.candidates import Candidate, Measurement, sample_cases
+from kernfit.tune.search import Knobs, Search, is_better
+from kernfit.variants import Variant
+from kernfit.workers import Crash, Pool
+
+LONGEST_COMPILE = 60.0
+
+Work = Sequence[tuple[Search, Knobs]]
+
+
+@dataclass
+class Tuner:
+    """`package` is the scratch package. All work stops when the clock is at `deadline`."""
+
+    config: Config
+    package: Path
+    compilers: Pool
+    timer: Pool
+    deadline: float
+
+    def __post_init__(self) -> None:
+        everyone = [self.package] * self.compilers.size
+        list(self.compilers.map(candidates.describe_card, everyone))
+        ((_, card),) = self.timer.map(candidates.describe_card, [self.package])
+        if isinstance(card, Crash):
+            raise UserError(f"the GPU cannot be used: {card.reason}")
+        self.card: dict[str, Any] = card
+
+    def record(self, variant: Variant) -> dict[str, Any]:
+        """The variant's record, unless the template or the samples have changed."""
+        record = self._stored(variant)
+        return record if _subject(variant).items() <= record.items() else {}
+
+    def start(self, variant: Variant) -> Search:
+        knobs = records.usable_knobs(variant, self._stored(variant))
+        return Search(variant, knobs, self.card["processors"])
+
+    def run(self, searches: Sequence[Search], seconds: float) -> None:
+        """Rounds, for as long as another is likely to end in time."""
+        end, last = min(time.monotonic() + seconds, self.deadline), 0.0
+        while live := [it for it in searches if not it.settled]:
+            began, size = time.monotonic(), self.compilers.size
+            if began + last * 0.7 >= end:
+                return
+            width = max(8, size if len(live) < 3 else size * 3 // 4)
+            self._measure(self._compile(self._propose(live, width)))
+            for search in live:
+                if search.has_baseline:
+                    self._decide(search)
+                    self._save(search)
+            last = time.monotonic() - began
+
+    def _path(self, variant: Variant) -> Path:
+        project = self.config.path.parent
+        return records.path_of(project, self.card["architecture"], variant.source)
+
+    def _stored(self, variant: Variant) -> dict[str, Any]:
+        stored = records.read_records(self._path(variant))
+        return stored.get(variant.name, {"knobs": {}})
+
+    def _map(
+        self, pool: Pool, function: Callable[[Candidate], Any], work: Work
+    ) -> list[tuple[Search, Knobs, Any]]:
+        """In the order given, without what the budget cut off."""
+        jobs = [
+            Candidate(self.config.path, self.package, search.variant.label, knobs)
+            for search, knobs in work
+        ]
+        done = dict(pool.map(function, jobs, LONGEST_COMPILE, self.deadline))
+        pairs = zip(work, jobs, strict=True)
+        return [(*item, done[job]) for item, job in pairs if job in done]
+
+    def _propose(self, searches: Sequence[Search], width: int) -> Work:
+        """For each search, up to `width` sets of knobs that launch something new."""
+        ideas = [
+            (search, knobs)
+            for search in searches
+            for knobs in itertools.islice(dict.fromkeys(search.proposals()), 3 * width)
+        ]
+        identified = self._map(self.compilers, candidates.identify, ideas)
+        work: list[tuple[Search, Knobs]] = []
+        for search, knobs, identity in identified:
+            if isinstance(identity, Crash):
+                search.proposed.add(knobs)
+                search.results[knobs] = _discarded(identity)
+            elif sum(it[0] is search for it in work) < width:
+                if search.is_new(knobs, identity):
+                    work.append((search, knobs))
+                elif knobs == search.best:
+                    search.best = search.identities[identity]
+        return work
+
+    def _compile(self, work: Work) -> Work:
+        """Returns those that compile and fit."""
+        compiled = self._map(self.compilers, candidates.precompile, work)
+        for search, knobs, problem in compiled:
+            if problem:
+                search.results[knobs] = _discarded(problem)
+        return [(search, knobs) for search, knobs, problem in compiled if not problem]
+
+    def _measure(self, work: Work) -> bool:
+        """Says whether the budget allowed all of it."""
+        measured = self._map(self.timer, candidates.measure, work)
+        for search, knobs, it in measured:
+            search.results[knobs] = _discarded(it) if isinstance(it, Crash) else it
+        return len(measured) == len(work)
+
+    def _decide(self, search: Search) -> None:
+        """A challenger has to win twice."""
+        results, challenger = search.results, search.challenger()
+        if challenger is None:
+            enough = len(results) > 2 * len(search.knobs) + 16
+            search.settled = enough or next(search.proposals(), None) is None
+        elif self._measure([(search, search.best), (search, challenger)]):
+            if is_better(results[challenger], results[search.best]):
+                search.best = challenger
+
+    def _save(self, search: Search) -> None:
+        best, untuned = search.results[search.best], search.results[()]
+        if best.problem:
+            return
+        record = _subject(search.variant) | {
+            "card": self.card["card"],
+            "triton": self.card["triton"],
+            "knobs": dict(search.best),
+            "microseconds": round(best.time, 1),
+            "untuned_microseconds": None if untuned.problem else round(untuned.time, 1),
+            "error": float(f"{best.error:.1e}"),
+            "finished": search.settled,
+        }
+        records.save_record(self._path(search.variant), search.variant.name, record)
+
+
+def _discarded(why: Crash | str) -> Measurement:
+    return Measurement(problem=why.reason if isinstance(why, Crash) else why)
+
+
+def _subject(variant: Variant) -> dict[str, Any]:
+    """The part of a record that says what was tuned."""
+    samples = [
+        it.describe(variant.assumptions).removesuffix("dense").rstrip(", ")
+        for it in sample_cases(variant)
+    ]
+    return {"template": records.template_hash(variant.source), "samples": samples}
