@@ -24,9 +24,10 @@ from kernfit.spec import (
 )
 from kernfit.specialize import syntax
 from kernfit.specialize.algebra import product
+from kernfit.specialize.definitions import Interface
 from kernfit.specialize.flow import fold_block
 from kernfit.specialize.fold import fold
-from kernfit.specialize.link import Interface, Linker, contiguous
+from kernfit.specialize.link import Linker, contiguous
 from kernfit.specialize.nodes import (
     ElementType,
     TemplateFault,
