@@ -2,6 +2,7 @@
 
 import sys
 from collections import Counter
+from importlib import metadata
 from pathlib import Path
 from typing import Annotated
 
@@ -41,6 +42,25 @@ Families = Annotated[
     typer.Argument(metavar="[FAMILY]...", help="Only these. [default: all]"),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        show(f"kernfit {metadata.version('kernfit')}")
+        raise typer.Exit
+
+
+Version = typer.Option(
+    "--version",
+    callback=_show_version,
+    is_eager=True,
+    help="Show the version and exit.",
+)
+
+
+@app.callback()
+def options(version: Annotated[bool, Version] = False) -> None:
+    pass
 
 
 @app.command()

@@ -74,6 +74,9 @@ def test_the_command_and_the_operations_work(tmp_path, source, origin):
     project = Project(tmp_path / "project")
     path = os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")]))
     outside = {"cwd": project.folder, "env": os.environ | {"PYTHONPATH": path}}
+    (info,) = site.glob("*.dist-info")
+    version = python(site / "bin/kernfit", "--version", **outside)
+    assert version.split() == info.stem.split("-")
     python(site / "bin/kernfit", "gen", **outside)
     assert contents(project.out) == Project(tmp_path / "here").generated()
 
