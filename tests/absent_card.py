@@ -21,7 +21,8 @@ from kernfit.config import load_config
 from kernfit.loading import load_package
 from kernfit.trial import Trial
 
-CARDS = [(90, 227 * 1024), (89, 99 * 1024)]  # cuda:0 and cuda:1
+# The architecture, shared memory and processors of cuda:0 and cuda:1.
+CARDS = [(90, 227 * 1024, 132), (89, 99 * 1024, 128)]
 
 
 class Driver:
@@ -53,7 +54,8 @@ class Driver:
         return GPUTarget("cuda", CARDS[self.current][0], 32)
 
     def get_device_properties(self, index):
-        return {"max_shared_mem": CARDS[index][1], "multiprocessor_count": 128}
+        _, shared, processors = CARDS[index]
+        return {"max_shared_mem": shared, "multiprocessor_count": processors}
 
     def load_binary(self, *args):
         self.loads.append([self.current, args[-1]])
@@ -77,6 +79,9 @@ class Driver:
         return launch
 
 
+DRIVER = Driver()
+
+
 def on_cpu(allocate):
     return lambda *args, **options: allocate(*args, **options | {"device": "cpu"})
 
@@ -95,8 +100,7 @@ def observe(config, family, given, index):
     decision = dispatcher.choose(call, None)
     count = len(dispatcher.signature.inputs)
     with mock.patch("torch.empty", on_cpu(torch.empty)):
-        with mock.patch("torch.empty_strided", on_cpu(torch.empty_strided)):
-            decision.run([None] * count, [0] * count)
+        decision.run([None] * count, [0] * count)
     return dict(
         variant=decision.variant.name,
         explained=str(dispatcher.explain(call)),
@@ -107,12 +111,15 @@ def observe(config, family, given, index):
     )
 
 
-if __name__ == "__main__":
-    DRIVER = Driver()
+def install():
     triton.runtime.driver.set_active(DRIVER)
     torch.cuda.device = DRIVER.device
     torch.cuda.is_current_stream_capturing = lambda: False
     torch.cuda.current_device = torch._C._cuda_getDevice = DRIVER.get_current_device
     torch._C._cuda_getCurrentRawStream = DRIVER.get_current_stream
+
+
+if __name__ == "__main__":
+    install()
     loaded = load_config(Path(sys.argv[1]))
     print(json.dumps([observe(loaded, *it) for it in json.loads(sys.argv[2])]))

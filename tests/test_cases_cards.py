@@ -9,12 +9,11 @@ import pytest
 import torch
 import triton
 from conftest import GPU, ROOT
+from fitting import kernfit
 from operation_calls import BF16, FAMILIES, LENGTH, assert_right, call
 
-from kernfit import ops, writer
+from kernfit import ops
 from kernfit.cases import Case, typical_case
-from kernfit.config import load_config
-from kernfit.package import build_package
 from kernfit.sampling import mapped
 from kernfit.spec import Size
 from kernfit.verify.jobs import find_jobs
@@ -41,11 +40,6 @@ def on_absent_cards(config, calls):
     )
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout.splitlines()[-1])
-
-
-def generate(path):
-    config = load_config(path)
-    writer.apply(writer.compare(build_package(config, []), config.out), config.out)
 
 
 @pytest.fixture(scope="module")
@@ -104,7 +98,7 @@ def test_a_variant_is_not_chosen_on_a_card_that_it_does_not_fit(tmp_path):
         rank = 16
         knobs = { fused = false, block_m = 256, block_i = 256, stages = 2 }
     """)
-    generate(path)
+    assert kernfit("gen", "--config", path) == 0
     sizes = dict(rows=256, inputs=512, outputs=64, terms=1, rank=16)
     large, small = on_absent_cards(
         path, [["sketched_linear", sizes, i] for i in (0, 1)]
@@ -127,7 +121,7 @@ def test_a_variant_with_too_many_threads_is_passed_over_each_time(
         rank = 16
         knobs = { fused = false, warps = 8 }
     """)
-    generate(path)
+    assert kernfit("gen", "--config", path) == 0
     monkeypatch.setenv("MOST_THREADS", "128")
     sizes = dict(rows=16, inputs=64, outputs=64, terms=1, rank=16)
     seen = on_absent_cards(path, [["sketched_linear", sizes, 0]] * 2)

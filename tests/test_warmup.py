@@ -4,31 +4,17 @@ import json
 from pathlib import Path
 
 import pytest
-from conftest import GPU
+from conftest import GPU, ROOT
 from fitting import examples, kernfit, python
 
 from kernfit import ops
 
 # Real compilation for an H100 that is not there: only loading and launching are faked.
-FAKE_CARD = """
-import contextlib, types, torch, triton
-from triton.backends.compiler import GPUTarget
-
-triton.runtime.driver.set_active(types.SimpleNamespace(
-    get_current_device=lambda: 0,
-    get_current_stream=lambda device: 0,
-    get_current_target=lambda: GPUTarget("cuda", 90, 32),
-    launcher_cls=lambda source, metadata: print,
-    utils=types.SimpleNamespace(
-        get_device_properties=lambda device: dict(
-            max_shared_mem=232448, multiprocessor_count=132
-        ),
-        load_binary=lambda *_: (1, 2, 3, 0, 1024),
-        unload_module=lambda *_: None,
-    ),
-))
-torch.cuda.device = lambda device: contextlib.nullcontext()
-torch.cuda.is_current_stream_capturing = lambda: False
+FAKE_CARD = f"""
+import sys
+sys.path.append({str(ROOT / "tests")!r})
+import absent_card
+absent_card.install()
 """
 COUNTING = """
 import torch, triton

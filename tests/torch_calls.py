@@ -9,27 +9,17 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from types import SimpleNamespace
 
+import operation_calls
 import torch
 from conftest import DEVICE
+from operation_calls import FAMILIES, FP32, reference
 from torch.utils._pytree import tree_leaves
 
 from kernfit import ops
 
-TOLERANCES = {
-    "mul_sum": 1e-5,
-    "diag_ssm": 1e-4,
-    "linear_attention": 1e-4,
-    "solve_tril": 1e-5,
-    "sketched_linear": 2e-5,
-}
-FAMILIES = list(TOLERANCES)
+TOLERANCES = {name: it[FP32] for name, it in operation_calls.TOLERANCES.items()}
 LENGTHS = (21, 19, 27)
-TRUTH = SimpleNamespace(
-    **{
-        name: importlib.import_module(f"kernfit.templates.{name}.reference").reference
-        for name in FAMILIES
-    }
-)
+TRUTH = SimpleNamespace(**{name: reference(name) for name in FAMILIES})
 
 
 def operation(family):
