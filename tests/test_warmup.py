@@ -21,7 +21,7 @@ import torch, triton
 from generated import ops
 
 compiled = []
-triton.knobs.runtime.jit_post_compile_hook = lambda **it: compiled.append(it["repr"])
+triton.knobs.compilation.listener = lambda **it: compiled.append(it["metadata"])
 """
 
 
@@ -68,7 +68,7 @@ def compile_only(plan, device):
 
 forward = ops.warmup(backward=False, device=gpu)
 assert len(compiled) == forward > 0, compiled
-assert all("num_warps=2" in it for it in compiled), compiled
+assert all(it["num_warps"] == 2 for it in compiled), compiled
 both = ops.warmup(device=gpu)
 assert len(compiled) == both > forward, compiled
 
