@@ -49,13 +49,15 @@ KNOBS = [
     ),
     Knob("few", "ceiling(rows) <= 64"),
     Knob("narrow", "work != float32 and terms * rank <= 128"),
+    Knob("wave", "128 * processors"),  # the rows that give each processor a program
+    Knob("broad", "work != float32 and rows * cdiv(width, 256) >= 0.9 * wave"),
     Knob(
         "FUSED",
-        "narrow and (inputs + outputs <= 2048 or rows >= 48 * processors)",
+        "narrow and (inputs + outputs <= 2048 or rows >= 0.8 * wave * cdiv(rows, wave))",
         (True, False),
     ),
     Knob("BLOCK_M", "16 if ceiling(rows) <= 16 else 64 if few else 128", TILES),
-    Knob("BLOCK_W", "64 if few else 128", TILES),
+    Knob("BLOCK_W", "64 if few else 256 if broad else 128", TILES),
     Knob(
         "BLOCK_I",
         "128 if few and work != float32 else 32 if work == float32 else 64",
@@ -63,11 +65,19 @@ KNOBS = [
     ),
     Knob("BLOCK_O", "64 if few else 128", TILES),
     Knob("WARPS", "4 if few else 8", (2, 4, 8)),
-    Knob("STAGES", "3 if work == float32 else 6 if FUSED else 4", (2, 3, 4, 5, 6)),
+    Knob("STAGES", "3 if work == float32 else 4", (2, 3, 4, 5, 6)),
     Knob("UP_DEPTH", "32 if work == float32 else 128 if few else 64", TILES),
     Knob("UP_WARPS", "4 if few else 8", (2, 4, 8)),
     Knob("UP_STAGES", "3", (1, 2, 3, 4)),
     Knob("WAVES", "1", (1, 2, 4)),
+    # Copying the factors pays where their rows are unaligned, or their strides open.
+    Knob(
+        "JOINED",
+        "terms * rank > 64 and (rows >= 512 if rank % 8 else generic and rows >= 4096)",
+        (False, True),
+    ),
+    Knob("RESIDENT", "terms * rank <= 64 and not few", (False, True)),
+    Knob("UP_WAVES", "2", (1, 2, 3, 4)),
 ]
 
 FAMILY = Family(
