@@ -18,7 +18,7 @@ from kernfit.variants import Variant
 from kernfit.workers import Pool, require_gpu
 
 TOGETHER = 4  # variants whose candidates compile side by side
-SECONDS_A_VARIANT = 18.0  # on 16 cores
+SECONDS_A_VARIANT = 13.0  # on 16 cores
 
 
 def scratch_package(config: Config, folder: Path) -> None:
