@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from kernfit.spec import Axis, Derived, Dtype, Family, Rule, Scalar, Size
+from kernfit.spec import Axis, Derived, Dtype, Family, Rule, Scalar, Size, Switch
 from kernfit.templates._shared import arithmetic
 from kernfit.templates._shared.assumptions import AtMost, Loose, MultipleOf
 from kernfit.variants import Assumptions
@@ -44,8 +44,9 @@ def is_valid(family: Family, values: Mapping[str, Any]) -> bool:
 
 
 def completed(family: Family, values: Mapping[str, Any]) -> Values:
-    """With the scalars and the derived values."""
-    result = {it.name: it.default for it in family.all(Scalar)} | dict(values)
+    """With the scalars and the derived values. Switches are off unless given."""
+    result: Values = {it.name: False for it in family.all(Switch)}
+    result |= {it.name: it.default for it in family.all(Scalar)} | dict(values)
     for derived in family.all(Derived):
         result.setdefault(derived.name, False)  # some narrow a switch of their name
         result[derived.name] = evaluate(derived.expression, result)

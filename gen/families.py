@@ -112,9 +112,13 @@ def _load(folder: Path) -> Source:
 
 def _backward(family: Family, gradients: Backward) -> Family:
     """The family whose outputs are the gradients of this one's inputs."""
-    items: list[Declaration] = [
-        it for it in family.declarations if not isinstance(it, Output | Knob | Switch)
-    ]
+    items: list[Declaration] = []
+    forward_only = {it.name for it in family.all(Switch)}
+    for it in family.declarations:
+        if isinstance(it, Derived) and forward_only & _names(it.expression):
+            forward_only.add(it.name)
+        elif not isinstance(it, Output | Knob | Switch):
+            items.append(it)
     for index, y in enumerate(family.all(Output)):
         if y.name in gradients.saved:
             items.append(Given(y.name, y.shape, y.dtype, gradients.saved[y.name]))
@@ -139,6 +143,11 @@ def _backward(family: Family, gradients: Backward) -> Family:
             )
             items.append(Output(f"d_{x.name}", x.shape, x.dtype, needs))
     return replace(family, declarations=[*items, *gradients.declarations])
+
+
+def _names(expression: str) -> set[str]:
+    nodes = ast.walk(ast.parse(expression.strip(), mode="eval"))
+    return {it.id for it in nodes if isinstance(it, ast.Name)}
 
 
 def _check(family: Family, path: Path) -> None:

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from operation_calls import FAMILIES
 
 from kernfit import package, writer
-from kernfit.cases import Case, completed, is_valid, plain_cases
+from kernfit.cases import Case, completed, is_valid, plain_cases, typical_case
 from kernfit.config import parse_config
 from kernfit.families import BUILT_IN, load_families
 from kernfit.layouts import layout_names
@@ -119,6 +119,14 @@ def generic_variants_rendered_once():
         yield
 
 
+def written(family, entry, folder):
+    text = tomlkit.dumps({"families": [family], family: [entry]})
+    config = parse_config(text, folder / "kernels.toml")
+    files = package.build_package(config, [])
+    writer.apply(writer.compare(files, config.out), config.out)
+    return config
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 @settings(
     max_examples=2 if GPU else 8,
@@ -132,12 +140,9 @@ def generic_variants_rendered_once():
 def test_a_random_variant_matches_the_reference(family, tmp_path_factory, data):
     values = data.draw(calls(family))
     entry = data.draw(entries(family, values))
-    text = tomlkit.dumps({"families": [family], family: [entry]})
-    note(text)
-    config = parse_config(text, tmp_path_factory.mktemp(family) / "kernels.toml")
-    files = package.build_package(config, [])
-    writer.apply(writer.compare(files, config.out), config.out)
-    written = load_package(config.out)
+    note(tomlkit.dumps(entry))
+    config = written(family, entry, tmp_path_factory.mktemp(family))
+    loaded = load_package(config.out)
 
     variants = [it for it in config.select() if not it.generic]
     assert len(variants) == 1 + entry["backward"]
@@ -148,12 +153,12 @@ def test_a_random_variant_matches_the_reference(family, tmp_path_factory, data):
     offsets = sorted(data.draw(st.lists(edges, min_size=count, max_size=count)))
     for variant in variants:
         case = Case(values, subset=data.draw(st.integers(0, 3)))
-        trial = Trial(written, variant.source, assumptions, case, DEVICE)
+        trial = Trial(loaded, variant.source, assumptions, case, DEVICE)
         if offsets:
             trial.arguments["cu_seqlens"].copy_(torch.tensor(offsets))
         try:
             outcome = trial.run(variant.name)
-        except written.runtime("plan").DoesNotFit:
+        except loaded.runtime("plan").DoesNotFit:
             reject()
         assert outcome.runner.ran == variant.name
         assert not trial.wrong_dtypes(outcome)
@@ -169,11 +174,7 @@ def test_a_random_variant_matches_the_reference(family, tmp_path_factory, data):
     ],
 )
 def test_gradients_that_swap_two_fixed_sizes(family, sizes, tmp_path):
-    entry = sizes | {"dtype": "bf16", "backward": True}
-    text = tomlkit.dumps({"families": [family], family: [entry]})
-    config = parse_config(text, tmp_path / "kernels.toml")
-    files = package.build_package(config, [])
-    writer.apply(writer.compare(files, config.out), config.out)
+    config = written(family, sizes | {"dtype": "bf16", "backward": True}, tmp_path)
     (variant,) = (
         it for it in config.select() if it.source.is_backward and not it.generic
     )
@@ -182,3 +183,26 @@ def test_gradients_that_swap_two_fixed_sizes(family, sizes, tmp_path):
     trial = Trial(load_package(config.out), source, assumptions, case, DEVICE)
     for name, (error, allowed) in trial.errors(trial.run(variant.name)).items():
         assert error <= allowed, name
+
+
+@pytest.mark.parametrize(
+    "flags, length",
+    [
+        (dict(dtype="fp16", normalize=True), 150),
+        (dict(dtype="bf16", mask="block", chunk_size=64, chunk_states=True), 530),
+    ],
+)
+def test_attention_with_a_transposed_state(flags, length, tmp_path):
+    """No heuristic chooses it, so the generic variant's cases do not reach it."""
+    knobs = {"transposed": True}
+    entry = dict(B=1, H=1, K=70, V=24, initial_state=True, final_state=True) | flags
+    entry |= dict(backward=True, knobs=knobs, backward_knobs=knobs)
+    config = written("linear_attention", entry, tmp_path)
+    variants = [it for it in config.select() if not it.generic]
+    assert [it.knobs for it in variants] == [{"TRANSPOSED": True}] * 2
+    for variant in variants:
+        source, assumptions = variant.source, variant.assumptions
+        case = typical_case(source.spec, assumptions, {"T": length})
+        trial = Trial(load_package(config.out), source, assumptions, case, DEVICE)
+        for name, (error, allowed) in trial.errors(trial.run(variant.name)).items():
+            assert error <= allowed, name

@@ -14,6 +14,7 @@ from kernfit.spec import (
     Rule,
     Scalar,
     Size,
+    Switch,
 )
 
 
@@ -28,6 +29,8 @@ def tiling(whole: str, work: str) -> list[Knob]:
         Knob("row_bytes", f"max(16, next_power_of_2({whole})) * itemsize(work)"),
         Knob("decoding", "T <= 16 if generic else known(T <= 16)"),
         Knob("room", "max(8192, min(32768, next_power_of_2(shared_memory) // 8))"),
+        # Left to the tuner, as on wide heads it needs narrow tiles: see docs/design.md.
+        Knob("TRANSPOSED", "False", (False, True)),
         Knob(
             "BLOCK_T",
             "16 if decoding else max(16, min(64, room // row_bytes))",
@@ -35,14 +38,15 @@ def tiling(whole: str, work: str) -> list[Knob]:
         ),
         Knob("BLOCK_V", "max(16, min(64, 32768 // row_bytes))", (16, 32, 64, 128)),
         # On two warps, narrow heads stay off Hopper's wgmma: see docs/design.md.
+        Knob("slim", "min(K, V) <= 8 * itemsize(work) and max(K, V) <= 128"),
         Knob(
             "WARPS",
-            "2 if min(K, V) <= 32 and max(K, V) <= 128 else 8 if row_bytes > 128 * itemsize(work) else 4",
+            "2 if slim else 8 if row_bytes > 128 * itemsize(work) and not TRANSPOSED else 4",
             (2, 4, 8),
         ),
         Knob(
             "STAGES",
-            "1 if row_bytes > 1024 else 3 if row_bytes < 512 and (work != float16 or normalize) else 2",
+            "1 if row_bytes > 1024 else 3 if TRANSPOSED or row_bytes < 512 and (work != float16 or normalize) else 2",
             (1, 2, 3, 4, 5),
         ),
         Knob(
@@ -50,6 +54,7 @@ def tiling(whole: str, work: str) -> list[Knob]:
             "4 if WARPS == 2 else 2 if row_bytes <= 128 else 1",
             (0, 1, 2, 3, 4),
         ),
+        Knob("SHORT_STEPS", "8", (0, 8, 16, 32)),
     ]
 
 
@@ -109,11 +114,13 @@ FAMILY = Family(
     relaxed={"precision == 'tf32'": 4e-3},
     declarations=[
         *CALL,
+        Switch("saving"),
+        Derived("has_divisor", "normalize and saving"),
         Output("o", "B T H V"),
         Output("s", "sequences H K V", "float32", "final_state"),
         Output("z", "sequences H K", "float32", "has_z"),
         Output("states", "B H chunks K V", "float32", "chunk_states"),
-        Output("divisor", "B H T", "float32", "normalize", public=False),
+        Output("divisor", "B H T", "float32", "has_divisor", public=False),
         *tiling("K", "dtype"),
         Knob("SKIP_FIRST", "False", (False, True)),
     ],
