@@ -152,11 +152,20 @@ def test_a_budget_is_kept_and_the_next_run_starts_with_what_was_left(workers, ca
     workers.request([1000 * it for it in range(1, 9)])
     assert workers.tune("--budget", "1") == 0
     assert workers.now < 1.11
-    assert "7 of 8 searches are unfinished" in capsys.readouterr().out
+    assert "8 of 8 searches are unfinished" in capsys.readouterr().out
     done = set(workers.records)
+    assert 0 < len(done) < 8
     assert workers.tune() == 0
     assert workers.timed[0].label.split("/")[1] not in done
     assert [it["finished"] for it in workers.records.values()] == [True] * 8
+
+
+@pytest.mark.parametrize("budget", [8, 16])
+def test_a_small_budget_is_shared_by_all_variants(workers, budget):
+    workers.request([1000 * it for it in range(1, 31)])
+    assert workers.tune("--budget", str(budget)) == 0
+    assert len(workers.records) == 30
+    assert 0.7 * budget < workers.now <= budget
 
 
 def test_a_finished_search_is_repeated_only_if_asked_or_stale(workers):

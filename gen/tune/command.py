@@ -17,7 +17,7 @@ from kernfit.tune.tuner import Tuner
 from kernfit.variants import Variant
 from kernfit.workers import Pool, require_gpu
 
-TOGETHER = 4  # variants whose candidates compile side by side
+SECONDS_A_BATCH = 32.0  # of variants whose candidates compile side by side
 SECONDS_A_VARIANT = 13.0  # on 16 cores
 
 
@@ -64,13 +64,15 @@ def _unfinished(tuner: Tuner, variants: Sequence[Variant]) -> list[Variant]:
 def _search(tuner: Tuner, variants: Sequence[Variant]) -> list[Search]:
     """Those without a record come first."""
     waiting = sorted(variants, key=lambda it: bool(tuner.record(it)))
-    most = SECONDS_A_VARIANT * max(1, 16 / tuner.compilers.size)
+    most = SECONDS_A_VARIANT * tuner.slowness
     searches: list[Search] = []
     with progress("tuning", len(waiting)) as advance:
         while waiting and (left := tuner.deadline - time.monotonic()) > 0:
-            share = min(most, left / len(waiting))
-            batch = [tuner.start(it) for it in waiting[:TOGETHER]]
-            del waiting[:TOGETHER]
+            share = min(most, 0.85 * left / len(waiting))  # some is kept for overruns
+            # With a small share each has few candidates, so more of them fill the cores.
+            count = max(4, min(12, round(SECONDS_A_BATCH / share)))
+            batch = [tuner.start(it) for it in waiting[:count]]
+            del waiting[:count]
             tuner.run(batch, share * len(batch))
             searches += batch
             for search in batch:

@@ -17,6 +17,7 @@ from kernfit.variants import Variant
 from kernfit.workers import Crash, Pool
 
 LONGEST_COMPILE = 60.0
+FIRST_PACE = 0.7  # seconds a candidate on 16 cores, until a round has been timed
 
 Work = Sequence[tuple[Search, Knobs]]
 
@@ -38,6 +39,8 @@ class Tuner:
         if isinstance(card, Crash):
             raise UserError(f"the GPU cannot be used: {card.reason}")
         self.card: dict[str, Any] = card
+        self.slowness = max(1, 16 / self.compilers.size)
+        self.pace = FIRST_PACE * self.slowness
 
     def record(self, variant: Variant) -> dict[str, Any]:
         """The variant's record, unless the template or the samples have changed."""
@@ -49,19 +52,24 @@ class Tuner:
         return Search(variant, knobs, self.card["processors"])
 
     def run(self, searches: Sequence[Search], seconds: float) -> None:
-        """Rounds, for as long as another is likely to end in time."""
+        """Rounds, each of as many candidates as are likely to end in time."""
         end, last = min(time.monotonic() + seconds, self.deadline), 0.0
         while live := [it for it in searches if not it.settled]:
             began, size = time.monotonic(), self.compilers.size
             if began + last * 0.7 >= end:
                 return
-            width = max(8, size if len(live) < 3 else size * 3 // 4)
-            self._measure(self._compile(self._propose(live, width)))
+            affordable = int((end - began) / (self.pace * len(live)))
+            most = max(8, size if len(live) < 3 else size * 3 // 4)
+            # Two are the heuristics and the present choice.
+            work = self._propose(live, max(2, min(affordable, most)))
+            self._measure(self._compile(work))
             for search in live:
                 if search.has_baseline:
                     self._decide(search)
                     self._save(search)
             last = time.monotonic() - began
+            if work:
+                self.pace = (self.pace + last / len(work)) / 2
 
     def _path(self, variant: Variant) -> Path:
         project = self.config.path.parent
