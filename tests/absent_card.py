@@ -73,6 +73,7 @@ class Driver:
                     stream=stream,
                     architecture=metadata.target.arch,
                     shared=metadata.shared,
+                    stages=metadata.num_stages,
                 )
             )
 

@@ -128,6 +128,23 @@ def test_a_variant_with_too_many_threads_is_passed_over_each_time(
     assert [it["variant"] for it in seen] == ["generic", "generic"]
 
 
+@pytest.mark.host
+def test_a_kernel_that_would_race_is_compiled_without_a_pipeline(tmp_path):
+    path = tmp_path / "kernels.toml"
+    path.write_text('families = ["linear_attention"]')
+    assert kernfit("gen", "--config", path) == 0
+    sizes = dict(B=1, T=150, H=1, K=64, V=64, normalize=True)
+
+    def stages():
+        (seen,) = on_absent_cards(path, [["linear_attention", sizes, 0]])
+        return [it["stages"] for it in seen["launches"]]
+
+    assert stages() == [3]
+    module = tmp_path / "generated" / "linear_attention" / "generic.py"
+    module.write_text(module.read_text().replace("= settled(state)", "= state"))
+    assert stages() == [1]
+
+
 def specialization(launch):
     """What Triton would compile a launch anew for."""
     kernel, key = launch.kernel, []

@@ -9,13 +9,17 @@ from triton.compiler import ASTSource
 from triton.runtime.jit import mangle_type
 
 from .plan import Buffer, DoesNotFit, Launch
+from .races import overwrites_an_operand
 
 
 def fitted(launch: Launch, build: Callable[..., Any], shared_memory: int) -> Any:
-    """Compile with the deepest pipeline, up to the one asked for, that fits."""
+    """Compile with the deepest pipeline, up to the one asked for, that fits and is
+    free of races."""
     for stages in range(launch.options.get("num_stages", 3), 0, -1):
         compiled = build(**launch.options | {"num_stages": stages})
-        if compiled.metadata.shared <= shared_memory:
+        if compiled.metadata.shared <= shared_memory and not overwrites_an_operand(
+            compiled.asm.get("ttgir", "")
+        ):
             return compiled
     raise DoesNotFit(
         f"{compiled.name} needs {compiled.metadata.shared} bytes of shared memory; "
