@@ -17,7 +17,7 @@ from kernfit.variants import Variant
 from kernfit.workers import Crash, Pool
 
 LONGEST_COMPILE = 60.0
-FIRST_PACE = 0.7  # seconds a candidate on 16 cores, until a round has been timed
+FIRST_PACE = 1.5  # seconds a candidate on 16 cores, until a round has been timed
 
 Work = Sequence[tuple[Search, Knobs]]
 
