@@ -59,7 +59,7 @@ bench: gpu $(BENCH)  ## Compare with other libraries on this GPU
 setup: $(DEV)  ## Only set up .venv
 
 gpu: $(DEV)
-	@$(PYTHON) -c 'import sys; from kernfit.workers import has_gpu; \
+	@$(PYTHON) -c 'import sys; from kernfit.harness.workers import has_gpu; \
 	has_gpu() or sys.exit("error: this target needs a GPU, and torch sees none (or TRITON_INTERPRET is set)")'
 
 .venv/ready-dev: .venv/ready-generator

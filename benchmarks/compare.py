@@ -18,9 +18,10 @@ import typer
 from benchmarks.report import draw, markdown
 from benchmarks.rivals import HAS_FLA, Function, rivals
 from benchmarks.workloads import WORKLOADS, Workload
-from kernfit import ops, sampling
-from kernfit.families import load_families
-from kernfit.timing import copy_bandwidth, time_call
+from kernfit import ops
+from kernfit.family.loading import load_families
+from kernfit.harness import sampling
+from kernfit.harness.timing import copy_bandwidth, time_call
 
 ROOT = Path(__file__).resolve().parent.parent
 

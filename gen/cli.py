@@ -8,19 +8,21 @@ from typing import Annotated
 
 import typer
 
-from kernfit import capture as capturing
-from kernfit import listing, scaffold, writer
 from kernfit.bench import command as benching
-from kernfit.config import load_config
+from kernfit.capture import command as capturing
+from kernfit.config import listing
+from kernfit.config.reader import load_config
+from kernfit.config.spelling import lookup, named
+from kernfit.config.targets import TARGETS
 from kernfit.console import errors, show, warn
+from kernfit.emit import writer
+from kernfit.emit.package import build_package
 from kernfit.errors import UserError
-from kernfit.families import load_families
-from kernfit.package import build_package
-from kernfit.spelling import lookup, named
-from kernfit.targets import TARGETS
+from kernfit.family.loading import load_families
+from kernfit.harness.jobs import find_jobs
+from kernfit.scaffold import command as scaffold
 from kernfit.tune import command as tuning
 from kernfit.verify import command as verifying
-from kernfit.verify.jobs import find_jobs
 
 app = typer.Typer(
     help="Write Triton kernels cut to fit your tensors.",

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 
 from rich.console import Console
 from rich.progress import Progress
+from rich.table import Table
 
 
 def _console(stderr: bool) -> Console:
@@ -41,3 +42,10 @@ def progress(title: str, total: int) -> Iterator[Callable[[str], None]]:
     with Progress(console=console, transient=True) as bar:
         task = bar.add_task(title, total=total)
         yield lambda _: bar.advance(task)
+
+
+def table(*columns: str) -> Table:
+    result = Table(box=None, pad_edge=False)
+    for column in columns:
+        result.add_column(column, overflow="fold")
+    return result

@@ -16,10 +16,10 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from kernfit.cases import typical_case
-from kernfit.config import load_config
-from kernfit.loading import load_package
-from kernfit.trial import Trial
+from kernfit.config.reader import load_config
+from kernfit.harness.cases import typical_case
+from kernfit.harness.loading import load_package
+from kernfit.harness.trial import Trial
 
 # The architecture, shared memory and processors of cuda:0 and cuda:1.
 CARDS = [(90, 227 * 1024, 132), (89, 99 * 1024, 128)]

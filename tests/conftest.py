@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from kernfit.workers import has_gpu
+from kernfit.harness.workers import has_gpu
 
 ROOT = Path(__file__).resolve().parent.parent
 GPU = has_gpu()

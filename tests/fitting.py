@@ -10,7 +10,7 @@ import pytest
 from conftest import ROOT
 
 from kernfit import cli
-from kernfit.verify.jobs import cached_config
+from kernfit.harness.jobs import cached_config
 
 
 def kernfit(*arguments):

@@ -10,8 +10,8 @@ from typing import NamedTuple
 from unittest import mock
 
 from kernfit import cli
-from kernfit.config import parse_config
-from kernfit.families import BUILT_IN
+from kernfit.config.reader import parse_config
+from kernfit.family.loading import BUILT_IN
 
 ONLY = 'families = ["mul_sum"]\n'
 ENTRY = '[[mul_sum]]\ndtype = "bf16"\nterms = 2\nrows = 1\ncols = 256\n'

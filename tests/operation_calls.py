@@ -7,8 +7,14 @@ import torch
 from conftest import DEVICE, GPU
 
 from kernfit import ops
-from kernfit.families import BUILT_IN
-from kernfit.sampling import leaves, mapped, reference_of, relative_error, widened
+from kernfit.family.loading import BUILT_IN
+from kernfit.harness.sampling import (
+    leaves,
+    mapped,
+    reference_of,
+    relative_error,
+    widened,
+)
 
 FP32, FP16, BF16 = DTYPES = torch.float32, torch.float16, torch.bfloat16
 NAN = float("nan")

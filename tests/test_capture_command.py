@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from fitting import kernfit
 
-from kernfit.config import load_config
+from kernfit.config.reader import load_config
 
 pytestmark = pytest.mark.host
 

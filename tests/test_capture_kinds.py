@@ -9,11 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kernfit import ops
-from kernfit.appending import entry_text
-from kernfit.config import parse_config
-from kernfit.families import load_families
+from kernfit.capture.kinds import Call, kinds_of
+from kernfit.config.appending import entry_text
+from kernfit.config.reader import parse_config
+from kernfit.family.loading import load_families
 from kernfit.kernels._shared.explain import call_of
-from kernfit.kinds import Call, kinds_of
 from kernfit.templates._shared.assumptions import broken
 
 pytestmark = pytest.mark.host

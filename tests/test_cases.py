@@ -24,7 +24,7 @@ from operation_calls import (
 )
 
 from kernfit import ops
-from kernfit.sampling import mapped, relative_error
+from kernfit.harness.sampling import mapped, relative_error
 
 
 def steps(count):

@@ -13,10 +13,10 @@ from fitting import kernfit
 from operation_calls import BF16, FAMILIES, LENGTH, assert_right, call
 
 from kernfit import ops
-from kernfit.cases import Case, typical_case
-from kernfit.sampling import mapped
+from kernfit.harness.cases import Case, typical_case
+from kernfit.harness.jobs import find_jobs
+from kernfit.harness.sampling import mapped
 from kernfit.spec import Size
-from kernfit.verify.jobs import find_jobs
 from kernfit.verify.subject import Subject
 
 HANDFUL = 6

@@ -26,7 +26,7 @@ from operation_calls import (
 )
 
 from kernfit import ops
-from kernfit.sampling import mapped
+from kernfit.harness.sampling import mapped
 
 
 @pytest.fixture

@@ -6,11 +6,11 @@ import pytest
 from conftest import ROOT
 from generating import parsed
 
-from kernfit.config import SETTINGS
-from kernfit.entries import SWITCHES
+from kernfit.config.entries import SWITCHES
+from kernfit.config.reader import SETTINGS
+from kernfit.config.targets import TARGETS
+from kernfit.emit.render import render_variant
 from kernfit.errors import UserError
-from kernfit.render import render_variant
-from kernfit.targets import TARGETS
 
 pytestmark = pytest.mark.host
 

@@ -19,10 +19,10 @@ from operation_calls import (
 )
 
 from kernfit import ops
+from kernfit.harness.loading import load_package
+from kernfit.harness.running import Runner
 from kernfit.kernels._shared import dispatcher
 from kernfit.kernels.mul_sum.op import OPERATION
-from kernfit.loading import load_package
-from kernfit.running import Runner
 
 MALFORMED = [
     (0, 60, 48),
@@ -39,7 +39,7 @@ def test_malformed_offsets_stay_inside_the_tensors(family, edges, monkeypatch):
     """Under the interpreter each access is watched; a GPU would report a wild one."""
     package, accesses = load_package(ROOT / "generated"), []
     if not GPU:
-        from kernfit.memory import Watch
+        from kernfit.harness.memory import Watch
 
         def inside(watch, pointers, *rest):
             accesses.append(list(watch._locate(pointers, rest[0], "access")))

@@ -14,7 +14,7 @@ from generating import (
     requested,
 )
 
-from kernfit.entries import Entry
+from kernfit.config.entries import Entry
 from kernfit.errors import UserError
 from kernfit.templates._shared.assumptions import AtMost, MultipleOf, Product
 

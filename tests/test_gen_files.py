@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from generating import ENTRY, ONLY, Project, contents, replace_in
 
-from kernfit import writer
+from kernfit.emit import writer
 
 pytestmark = pytest.mark.host
 

@@ -11,10 +11,10 @@ from generating import ENTRY, ONLY, parsed, requested
 from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 
-from kernfit import config
+from kernfit.config import reader as config
+from kernfit.config.layouts import layout_names
 from kernfit.errors import UserError
-from kernfit.families import load_families
-from kernfit.layouts import layout_names
+from kernfit.family.loading import load_families
 from kernfit.spec import Input, Knob
 
 pytestmark = pytest.mark.host

@@ -6,9 +6,9 @@ import itertools
 import pytest
 from generating import ENTRY, ONLY, VARIANT, Project, parsed, replace_in, requested
 
-from kernfit.config import load_config
+from kernfit.config.reader import load_config
+from kernfit.config.variants import shadowed
 from kernfit.templates._shared.assumptions import broken
-from kernfit.variants import shadowed
 
 pytestmark = pytest.mark.host
 

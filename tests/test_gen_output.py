@@ -10,9 +10,9 @@ import pytest
 from conftest import DEVICE, ROOT
 from generating import ENTRY, ONLY, Project, contents, python, requested
 
-from kernfit import package
-from kernfit.config import load_config
-from kernfit.render import render_variant
+from kernfit.config.reader import load_config
+from kernfit.emit import package
+from kernfit.emit.render import render_variant
 
 host = pytest.mark.host
 CONFIG = load_config(ROOT / "kernels.toml")

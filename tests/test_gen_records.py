@@ -5,8 +5,8 @@ import json
 import pytest
 from generating import ENTRY, ONLY, VARIANT, Project, contents
 
-from kernfit import records
-from kernfit.config import load_config
+from kernfit.config import records
+from kernfit.config.reader import load_config
 
 pytestmark = pytest.mark.host
 

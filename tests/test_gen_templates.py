@@ -3,7 +3,7 @@
 import pytest
 from generating import ENTRY, ONLY, VARIANT, Project, replace_in
 
-from kernfit.families import BUILT_IN
+from kernfit.family.loading import BUILT_IN
 
 pytestmark = pytest.mark.host
 

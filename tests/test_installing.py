@@ -82,7 +82,8 @@ def test_the_command_and_the_operations_work(tmp_path, source, origin):
 
     script = f"""
 import sys, torch
-from kernfit import families, ops
+from kernfit.family import loading as families
+from kernfit import ops
 
 x = torch.ones(2, 3, 4, device="{DEVICE}")
 print(ops.mul_sum(x, x).unique().item())

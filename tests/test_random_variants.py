@@ -8,15 +8,15 @@ from hypothesis import HealthCheck, Phase, assume, given, note, reject, settings
 from hypothesis import strategies as st
 from operation_calls import FAMILIES
 
-from kernfit import package, writer
-from kernfit.cases import Case, completed, is_valid, plain_cases, typical_case
-from kernfit.config import parse_config
-from kernfit.families import BUILT_IN, load_families
-from kernfit.layouts import layout_names
-from kernfit.loading import load_package
+from kernfit.config.layouts import layout_names
+from kernfit.config.reader import parse_config
+from kernfit.emit import package, writer
+from kernfit.family.loading import BUILT_IN, load_families
+from kernfit.harness.cases import Case, completed, is_valid, plain_cases, typical_case
+from kernfit.harness.loading import load_package
+from kernfit.harness.trial import Trial
 from kernfit.spec import Input, Knob, Size
 from kernfit.templates._shared.assumptions import MultipleOf, Product
-from kernfit.trial import Trial
 from kernfit.verify.values import settled_errors
 
 SOURCES = load_families(BUILT_IN)

@@ -15,14 +15,14 @@ from operation_calls import (
 )
 from torch_calls import operation
 
-from kernfit.cases import Case, is_valid, typical_case
-from kernfit.config import load_config
+from kernfit.config.reader import load_config
+from kernfit.harness.cases import Case, is_valid, typical_case
+from kernfit.harness.loading import load_package
+from kernfit.harness.sampling import leaves
+from kernfit.harness.trial import Trial
 from kernfit.kernels._shared import slabs
 from kernfit.kernels._shared.assumptions import MultipleOf, Product
 from kernfit.kernels._shared.dispatcher import Dispatcher
-from kernfit.loading import load_package
-from kernfit.sampling import leaves
-from kernfit.trial import Trial
 
 ALLOWANCE = 256e6
 CONFIG = load_config(ROOT / "kernels.toml")

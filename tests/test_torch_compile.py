@@ -23,7 +23,7 @@ from torch_calls import (
 )
 
 from kernfit import ops
-from kernfit.loading import Package
+from kernfit.harness.loading import Package
 
 
 @pytest.fixture(autouse=True)

@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import pytest
 from fitting import kernfit
 
+from kernfit.harness.workers import Crash
 from kernfit.tune import candidates, command, tuner
 from kernfit.tune.candidates import Measurement
-from kernfit.workers import Crash
 
 pytestmark = pytest.mark.host
 

@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 from fitting import kernfit
 
-from kernfit.config import parse_config
+from kernfit.config.reader import parse_config
+from kernfit.harness.workers import Crash, Pool
 from kernfit.tune.candidates import Measurement
 from kernfit.tune.search import Search, is_better
-from kernfit.workers import Crash, Pool
 
 pytestmark = pytest.mark.host
 

@@ -3,8 +3,8 @@
 import pytest
 from conftest import ROOT
 
+from kernfit.harness.jobs import find_jobs
 from kernfit.verify.checking import check
-from kernfit.verify.jobs import find_jobs
 
 JOBS = find_jobs(ROOT / "kernels.toml")
 

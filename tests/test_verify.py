@@ -11,15 +11,15 @@ from dataclasses import replace
 import pytest
 from conftest import ROOT
 
-from kernfit import writer
-from kernfit.config import load_config
+from kernfit.config.reader import load_config
+from kernfit.config.records import path_of, save_record, template_hash
+from kernfit.emit import writer
+from kernfit.emit.package import build_package
 from kernfit.errors import UserError
-from kernfit.package import build_package
-from kernfit.records import path_of, save_record, template_hash
+from kernfit.harness.jobs import find_jobs
+from kernfit.harness.workers import Crash, Pool
 from kernfit.verify.checking import check
 from kernfit.verify.command import compile_jobs
-from kernfit.verify.jobs import find_jobs
-from kernfit.workers import Crash, Pool
 
 # Faulty kernels only ever run under the interpreter, in another process.
 pytestmark = pytest.mark.host

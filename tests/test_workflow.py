@@ -10,11 +10,11 @@ import torch
 from conftest import DEVICE, ROOT
 from fitting import examples, kernfit, python
 
-from kernfit import records
-from kernfit.config import load_config
-from kernfit.loading import load_package
+from kernfit.config import records
+from kernfit.config.reader import load_config
+from kernfit.harness.jobs import find_jobs
+from kernfit.harness.loading import load_package
 from kernfit.verify.checking import check
-from kernfit.verify.jobs import find_jobs
 
 
 @pytest.fixture(autouse=True)

@@ -6,12 +6,11 @@ from collections.abc import Sequence
 from dataclasses import asdict
 
 from kernfit.bench import measuring
-from kernfit.console import progress, show, warn
-from kernfit.listing import table
-from kernfit.package import cores
-from kernfit.tune.candidates import describe_card
-from kernfit.verify.jobs import Job
-from kernfit.workers import Crash, Pool, require_gpu
+from kernfit.console import progress, show, table, warn
+from kernfit.harness.cards import describe_card
+from kernfit.harness.jobs import Job
+from kernfit.harness.workers import Crash, Pool, require_gpu
+from kernfit.processes import cores
 
 
 def bench(found: Sequence[Job], as_json: bool) -> bool:

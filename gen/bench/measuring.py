@@ -4,10 +4,10 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from kernfit.cases import Case
-from kernfit.tune.candidates import card, sample_cases
-from kernfit.variants import GENERIC
-from kernfit.verify.jobs import Job
+from kernfit.config.variants import GENERIC
+from kernfit.harness.cards import card
+from kernfit.harness.cases import Case, sample_cases
+from kernfit.harness.jobs import Job
 
 
 @dataclass(frozen=True)
@@ -24,8 +24,8 @@ class Row:
 
 
 def _trials(job: Job, device: str) -> list[Any]:
-    from kernfit.loading import load_package
-    from kernfit.trial import Trial
+    from kernfit.harness.loading import load_package
+    from kernfit.harness.trial import Trial
 
     variant, package = job.row().variant, load_package(job.out)
     cases: list[Case] = sample_cases(variant)
@@ -46,8 +46,8 @@ def precompile(job: Job) -> None:
 
 
 def measure(job: Job) -> list[Row]:
-    from kernfit.sampling import leaves
-    from kernfit.timing import copy_bandwidth, time_call
+    from kernfit.harness.sampling import leaves
+    from kernfit.harness.timing import copy_bandwidth, time_call
 
     rows = []
     for trial in _trials(job, "cuda"):
@@ -83,8 +83,8 @@ def measure(job: Job) -> list[Row]:
 
 def _pytorch(trial: Any) -> float | None:
     """The family's reference, eager, in the call's dtypes or else in fp32."""
-    from kernfit import sampling
-    from kernfit.timing import time_eager
+    from kernfit.harness import sampling
+    from kernfit.harness.timing import time_eager
 
     reference = sampling.reference_of(trial.source.folder).reference
     singles = sampling.mapped(

@@ -29,7 +29,7 @@ from kernfit.specialize.nodes import (
 )
 from kernfit.specialize.prune import prune
 from kernfit.specialize.scope import Scope, TensorRef
-from kernfit.specialize.syntax import Note, code, unparse
+from kernfit.specialize.syntax import Note, code
 
 LAUNCH_OPTIONS = ("num_warps", "num_stages", "maxnreg", "fine_grain")
 HOST_HELPERS = ("bit_length", "cdiv", "itemsize", "next_power_of_2")
@@ -58,8 +58,8 @@ class Linker:
         self.closure: Scope
         self.helpers: dict[str, tuple[list[ast.stmt], list[str], bool]] = {}
 
-    def link(self, scope: Scope, knobs: Sequence[ast.stmt]) -> str:
-        """The module's source. `knobs` compute those that are left to each call."""
+    def link(self, scope: Scope, knobs: Sequence[ast.stmt]) -> list[ast.FunctionDef]:
+        """The module's functions. `knobs` compute those that are left to each call."""
         body = [*knobs, Note(), *self.host.body]
         self.outer = list(
             dict.fromkeys([*self.interface.names, *sorted(assigned(body))])
@@ -69,12 +69,7 @@ class Linker:
         body, free = self._close(body, {"plan", *HOST_HELPERS})
         parameters = [it for it in free if it in self.interface.names]
         host = self.module.define("launch", ["plan", *parameters], body, [])
-        return self._imports(host) + unparse([*self.module.emitted.values(), host])
-
-    def _imports(self, host: ast.FunctionDef) -> str:
-        used = [it for it in HOST_HELPERS if it in mentions(host)]
-        helpers = f"\nfrom .._shared.arithmetic import {', '.join(used)}\n"
-        return "import triton\nimport triton.language as tl\n" + helpers * bool(used)
+        return [*self.module.emitted.values(), host]
 
     def _in_host(self, node: ast.Call, scope: Scope) -> ast.expr | None:
         match node:

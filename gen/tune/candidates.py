@@ -9,12 +9,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from kernfit.cases import Case, typical_case
-from kernfit.loading import load_package
-from kernfit.render import render_variant
+from kernfit.config.variants import Variant
+from kernfit.emit.render import render_variant
+from kernfit.harness.cards import card
+from kernfit.harness.cases import sample_cases
+from kernfit.harness.jobs import cached_config
+from kernfit.harness.loading import load_package
+from kernfit.moved import found_in
 from kernfit.spec import Value
-from kernfit.variants import Variant
-from kernfit.verify.jobs import cached_config
 
 
 @dataclass(frozen=True)
@@ -49,13 +51,6 @@ class Measurement:
         )
 
 
-def sample_cases(variant: Variant) -> list[Case]:
-    family = variant.source.spec
-    return [
-        typical_case(family, variant.assumptions, it) for it in variant.samples or [{}]
-    ]
-
-
 @functools.cache
 def _install(candidate: Candidate) -> str:
     """Make the candidate a variant that can be forced, and name it."""
@@ -72,30 +67,13 @@ def _install(candidate: Candidate) -> str:
 
 @functools.lru_cache(maxsize=4)
 def _trials(base: Candidate, device: str) -> list[Any]:
-    from kernfit.trial import Trial
+    from kernfit.harness.trial import Trial
 
     variant, package = base.variant, load_package(base.package)
     cases = sample_cases(variant)
     return [
         Trial(package, variant.source, variant.assumptions, it, device) for it in cases
     ]
-
-
-def card(package: Path) -> Any:
-    import torch
-
-    return load_package(package).runtime("card").card_of(torch.device("cuda", 0))
-
-
-def describe_card(package: Path) -> dict[str, Any]:
-    import torch
-    import triton
-
-    return {
-        **vars(card(package)),
-        "card": torch.cuda.get_device_name(0),
-        "triton": triton.__version__,
-    }
 
 
 def _runners(candidate: Candidate) -> list[Any]:
@@ -133,7 +111,7 @@ def precompile(candidate: Candidate) -> str:
 
 def measure(candidate: Candidate) -> Measurement:
     """The results are checked after the timed runs, which have had the chance to race."""
-    from kernfit.timing import time_call
+    from kernfit.harness.timing import time_call
 
     times, noise, worst = [], 0.0, 0.0
     for trial in _trials(replace(candidate, knobs=()), "cuda"):
@@ -149,3 +127,6 @@ def measure(candidate: Candidate) -> Measurement:
         times.append(timing.microseconds)
         noise = max(noise, timing.noise / timing.microseconds)
     return Measurement(tuple(times), noise, worst)
+
+
+__getattr__ = found_in("kernfit.harness.cards")

@@ -7,15 +7,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from kernfit import writer
-from kernfit.config import Config
-from kernfit.console import progress, show, warn
-from kernfit.listing import table
-from kernfit.package import build_package, cores
+from kernfit.config.reader import Config
+from kernfit.config.variants import Variant
+from kernfit.console import progress, show, table, warn
+from kernfit.emit import writer
+from kernfit.emit.package import build_package
+from kernfit.harness.workers import Pool, require_gpu
+from kernfit.processes import cores
 from kernfit.tune.search import Search
 from kernfit.tune.tuner import Tuner
-from kernfit.variants import Variant
-from kernfit.workers import Pool, require_gpu
 
 SECONDS_A_BATCH = 32.0  # of variants whose candidates compile side by side
 SECONDS_A_VARIANT = 13.0  # on 16 cores

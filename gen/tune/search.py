@@ -6,11 +6,11 @@ import random
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from kernfit.cases import completed, evaluate
-from kernfit.render import SHARED_MEMORY, fixed_knobs, host_scope
+from kernfit.config.variants import Variant
+from kernfit.emit.render import SHARED_MEMORY, fixed_knobs, host_scope
+from kernfit.harness.cases import completed, evaluate, sample_cases
 from kernfit.spec import Knob, Value
-from kernfit.tune.candidates import Measurement, sample_cases
-from kernfit.variants import Variant
+from kernfit.tune.candidates import Measurement
 
 Knobs = tuple[tuple[str, Value], ...]
 LEAST_GAIN = 0.015

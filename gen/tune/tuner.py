@@ -7,14 +7,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kernfit import records
-from kernfit.config import Config
+from kernfit.config import records
+from kernfit.config.reader import Config
+from kernfit.config.variants import Variant
 from kernfit.errors import UserError
+from kernfit.harness.cards import describe_card
+from kernfit.harness.cases import sample_cases
+from kernfit.harness.workers import Crash, Pool
 from kernfit.tune import candidates
-from kernfit.tune.candidates import Candidate, Measurement, sample_cases
+from kernfit.tune.candidates import Candidate, Measurement
 from kernfit.tune.search import Knobs, Search, is_better
-from kernfit.variants import Variant
-from kernfit.workers import Crash, Pool
 
 LONGEST_COMPILE = 60.0
 FIRST_PACE = 1.5  # seconds a candidate on 16 cores, until a round has been timed
@@ -34,8 +36,8 @@ class Tuner:
 
     def __post_init__(self) -> None:
         everyone = [self.package] * self.compilers.size
-        list(self.compilers.map(candidates.describe_card, everyone))
-        ((_, card),) = self.timer.map(candidates.describe_card, [self.package])
+        list(self.compilers.map(describe_card, everyone))
+        ((_, card),) = self.timer.map(describe_card, [self.package])
         if isinstance(card, Crash):
             raise UserError(f"the GPU cannot be used: {card.reason}")
         self.card: dict[str, Any] = card

@@ -1,6 +1,6 @@
 """Does one job, in a process that is set up to interpret or to compile."""
 
-from kernfit.verify.jobs import Job, Report
+from kernfit.harness.jobs import Job, Report
 
 
 def check(job: Job) -> Report:

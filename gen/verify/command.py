@@ -7,13 +7,12 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 
-from kernfit.console import progress, show
-from kernfit.listing import table
-from kernfit.package import cores
-from kernfit.targets import TARGETS
+from kernfit.config.targets import TARGETS
+from kernfit.console import progress, show, table
+from kernfit.harness.jobs import Job, Report
+from kernfit.harness.workers import Crash, Pool, has_gpu
+from kernfit.processes import cores
 from kernfit.verify.checking import check
-from kernfit.verify.jobs import Job, Report
-from kernfit.workers import Crash, Pool, has_gpu
 
 Reports = dict[tuple[str, str], Report]  # by label and target
 

@@ -10,9 +10,9 @@ from typing import Any
 import triton
 from triton.backends.compiler import GPUTarget
 
-from kernfit.cases import Case, largest_cases, size_cases, typical_case
-from kernfit.targets import TARGETS
-from kernfit.verify.jobs import Report
+from kernfit.config.targets import TARGETS
+from kernfit.harness.cases import Case, largest_cases, size_cases, typical_case
+from kernfit.harness.jobs import Report
 from kernfit.verify.subject import Subject, paths
 from kernfit.verify.values import root_cause
 

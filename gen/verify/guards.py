@@ -3,7 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
-from kernfit.cases import Case, nearest_valid, options
+from kernfit.config.variants import Assumptions
+from kernfit.harness.cases import Case, nearest_valid, options
+from kernfit.harness.jobs import Report
 from kernfit.spec import Input, Size
 from kernfit.templates._shared.assumptions import (
     AtMost,
@@ -12,8 +14,6 @@ from kernfit.templates._shared.assumptions import (
     broken,
     holds,
 )
-from kernfit.variants import Assumptions
-from kernfit.verify.jobs import Report
 from kernfit.verify.subject import Subject
 from kernfit.verify.values import PROCESSORS, run_case
 

@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 
-from kernfit.cases import Case
-from kernfit.loading import load_package
-from kernfit.targets import TARGETS
-from kernfit.trial import Trial
-from kernfit.variants import Assumptions
-from kernfit.verify.jobs import Job
+from kernfit.config.targets import TARGETS
+from kernfit.config.variants import Assumptions
+from kernfit.harness.cases import Case
+from kernfit.harness.jobs import Job
+from kernfit.harness.loading import load_package
+from kernfit.harness.trial import Trial
 
 
 class Subject:

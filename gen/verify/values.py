@@ -4,11 +4,11 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from kernfit.cases import Case, size_cases
+from kernfit.config.variants import Assumptions
+from kernfit.harness.cases import Case, size_cases
+from kernfit.harness.jobs import Report
+from kernfit.harness.trial import Outcome, Trial
 from kernfit.spec import Size
-from kernfit.trial import Outcome, Trial
-from kernfit.variants import Assumptions
-from kernfit.verify.jobs import Report
 from kernfit.verify.subject import Subject, paths
 
 # Launch code picks its algorithm by how full the card would be, so both are tried.

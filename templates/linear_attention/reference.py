@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernfit.sampling import offsets
+from kernfit.harness.sampling import offsets
 
 
 def reference(

@@ -1,0 +1,1 @@
+"""Writes a package: variants, tables, entry points and the runtime."""

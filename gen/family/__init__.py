@@ -1,0 +1,1 @@
+"""Finds, loads and checks families, and renders their templates."""

@@ -1,0 +1,1 @@
+"""Samples, workers and timing: what `verify`, `tune` and `bench` share."""

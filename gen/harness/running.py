@@ -1,0 +1,155 @@
+"""Runs plans on poisoned memory: on the GPU, or watched under the interpreter."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kernfit.harness.loading import Package
+from kernfit.harness.sampling import poisoned
+
+WHOLE = 2500  # the loads and stores of a launch that is interpreted whole
+SAMPLE = 6
+
+
+class _Enough(BaseException):
+    """Ends a sampled launch. The interpreter wraps ordinary exceptions."""
+
+
+class Runner:
+    """A backend for `Steering`. It remembers the plan that it ran of one operation.
+
+    Only that one may be sampled: a backward pass needs the forward one whole, or, if
+    it reads none of its results (`alone`), needs it not to be interpreted at all.
+    """
+
+    def __init__(self, package: Package, operation: str, alone: bool = False) -> None:
+        self.alone = alone
+        self.package, self.prefix = package, f"{package.name}.{operation}."
+        self.plan: Any = None
+        self.plans: list[Any] = []
+        self.ran = ""
+        self.replay: Callable[[], None] = lambda: None  # on a GPU, the same launches
+        self.sampled = False
+        self.written: dict[int, Tensor] = {}  # by address, for partly computed results
+
+    def __call__(self, plan: Any, device: torch.device) -> Any:
+        launcher = None
+        if device.type == "cuda":
+            launcher = self.package.runtime("launcher").Launcher(plan, device)
+        self.plans.append(plan)
+        watched = plan.module.startswith(self.prefix)
+
+        def run(
+            tensors: Sequence[Tensor | None], pointers: list[int]
+        ) -> list[Tensor | None]:
+            results = [
+                it
+                and poisoned(math.prod(it.shape), it.dtype, device)
+                .view(it.shape)
+                .detach()
+                for it in plan.results
+            ]
+            slots = [*tensors, *results, poisoned(plan.workspace, torch.uint8, device)]
+
+            def replay() -> None:
+                if launcher:
+                    launcher.replay(
+                        [0 if it is None else it.data_ptr() for it in slots]
+                    )
+
+            if watched:
+                self.plan, self.ran = plan, plan.module.removeprefix(self.prefix)
+                self.replay = replay
+            replay()
+            if device.type == "cpu" and (watched or not self.alone):
+                self._interpret(plan, slots, watched and plan.slabs == 1)
+            return results
+
+        return run
+
+    def _interpret(
+        self, plan: Any, slots: list[Tensor | None], may_sample: bool
+    ) -> None:
+        from kernfit.harness.memory import Region, Watch
+
+        buffer_type = self.package.runtime("plan").Buffer
+        resolve = self.package.runtime("interpreted").resolve
+        inputs = len(plan.signature.inputs) + len(plan.signature.given)
+        regions: dict[Any, Region] = {}
+        uses = []
+        for launch in plan.launches:
+            named = zip(launch.kernel.arg_names, launch.args, strict=True)
+            buffers = {
+                # The slabs of a tensor are one region.
+                it if it.slot == len(slots) - 1 else replace(it, offset=0): name
+                for name, it in named
+                if isinstance(it, buffer_type)
+            }
+            for it, name in buffers.items():
+                if it not in regions:
+                    regions[it] = Region(name, resolve(it, slots), it.slot >= inputs)
+            uses.append(buffers)
+
+        watch, whole, fresh = Watch(), True, set(regions)
+        for index, (launch, buffers) in enumerate(
+            zip(plan.launches, uses, strict=True)
+        ):
+            writes = {it for it in buffers if it.slot >= inputs} & fresh
+            fresh -= writes
+            needed = not may_sample or any(
+                writes & later.keys() for later in uses[index + 1 :]
+            )
+            whole &= self._launch(
+                watch, launch, slots, [regions[it] for it in buffers], needed
+            )
+
+        writers = {it.slot: region.writers for it, region in regions.items()}
+        self._check_written(plan, slots, writers, whole)
+
+    def _check_written(
+        self, plan: Any, slots: list[Tensor | None], writers: Any, whole: bool
+    ) -> None:
+        from kernfit.harness.memory import UNWRITTEN, MemoryFault
+
+        inputs = len(plan.signature.inputs) + len(plan.signature.given)
+        for slot, output in enumerate(plan.signature.outputs, inputs):
+            result = slots[slot]
+            if result is None or not result.numel():
+                continue
+            done = writers.get(slot, np.full(result.numel(), UNWRITTEN)) != UNWRITTEN
+            if not (done.all() if whole else done.any()):
+                missing = f"{(~done).sum()} of {done.size} elements"
+                raise MemoryFault(f"{missing} of {output.name} were never written")
+            if not whole:
+                self.written[result.data_ptr()] = torch.from_numpy(done)
+
+    def _launch(
+        self, watch: Any, launch: Any, slots: Any, regions: Any, needed: bool
+    ) -> bool:
+        """Run a spread of programs, then the rest if they are few or a later launch
+        reads their results. Says whether all ran."""
+        total, before = launch.programs, watch.accesses
+        spread = sorted({round(i * (total - 1) / (SAMPLE - 1)) for i in range(SAMPLE)})
+        order = [*spread, *(it for it in range(min(total, 10**6)) if it not in spread)]
+
+        def choose(i: int) -> int:
+            if (
+                i == len(spread)
+                and not needed
+                and (watch.accesses - before) * total > WHOLE * i
+            ):
+                raise _Enough
+            return order[i]
+
+        try:
+            with watch.launch(regions, total, choose):
+                self.package.runtime("interpreted").interpret(launch, slots)
+        except _Enough:
+            self.sampled = True
+            return False
+        return True

@@ -1,0 +1,157 @@
+"""Makes the tensors of a case, and holds results against a family's reference."""
+
+import functools
+import math
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kernfit.config.variants import Assumptions
+from kernfit.errors import UserError
+from kernfit.family.loading import Source, run_file
+from kernfit.harness.cases import Case, completed, evaluate
+from kernfit.spec import Flag, Input, Scalar
+from kernfit.templates._shared.assumptions import MultipleOf, Product
+
+MARGIN = 64  # elements around a tensor, so that a stray access meets no other one
+LARGEST_POISONED = 2**28
+
+
+def offsets(edges: int, length: int) -> Tensor:
+    """Sample `cu_seqlens`: uneven, with an empty sequence and uncovered rows at each end."""
+    first, last = min(2, length), max(length - 3, min(2, length))
+    cuts = (
+        torch.linspace(0, 1, edges, device="cpu") ** 2 * (last - first)
+    ).long() + first
+    if edges > 3:
+        cuts[1] = cuts[2]
+    return cuts
+
+
+@functools.cache
+def reference_of(folder: Path) -> ModuleType:
+    module = run_file(folder / "reference.py")
+    if not hasattr(module, "reference"):
+        raise UserError(f"{folder / 'reference.py'}: expected a function `reference`")
+    return module
+
+
+def poisoned(
+    count: int, dtype: torch.dtype, device: torch.device | str, shift: int = 0
+) -> Tensor:
+    """`count` elements between margins, all NaN, or -1 for integers."""
+    storage = torch.empty(count + 2 * MARGIN, dtype=dtype, device=device)
+    if count <= LARGEST_POISONED and not storage.is_meta:
+        storage.view(torch.uint8).fill_(255)
+    return storage[MARGIN + shift : MARGIN + shift + count]
+
+
+def strides_for(
+    tensor: Input, values: Mapping[str, Any], assumptions: Assumptions, style: str
+) -> list[int]:
+    """The assumed strides, and the open ones laid out around them."""
+    strides, multiples = {}, {}
+    for dim in tensor.dims:
+        assumed = assumptions.get(f"{tensor.name}_stride_{dim}")
+        if isinstance(assumed, int | Product):
+            strides[dim] = (
+                assumed if isinstance(assumed, int) else assumed.value(values)
+            )
+        else:
+            multiples[dim] = assumed.n if isinstance(assumed, MultipleOf) else 1
+    for dim in multiples if style == "permuted" else reversed(multiples):
+        extent = 1 + sum(max(values[it] - 1, 0) * step for it, step in strides.items())
+        extent += style == "gaps"
+        strides[dim] = extent + -extent % multiples[dim]
+    return [strides[dim] for dim in tensor.dims]
+
+
+def make_arguments(
+    source: Source, assumptions: Assumptions, case: Case, device: str, seed: int = 0
+) -> dict[str, Any]:
+    """Keyword arguments for the operation. What lies between elements is NaN."""
+    family, module = source.spec, reference_of(source.folder)
+    values = completed(family, case.values)
+    known = SimpleNamespace(**values)
+    with torch.random.fork_rng([] if device != "cuda" else None), torch.device(device):
+        torch.manual_seed(seed)
+        holds_data = device != "meta"
+        filled = module.fill(known) if holds_data and hasattr(module, "fill") else {}
+        for tensor in family.all(Input):
+            vars(known)[tensor.name] = None
+            if tensor.when and not values[tensor.when]:
+                continue
+            shape = [values[dim] for dim in tensor.dims]
+            strides = strides_for(tensor, values, assumptions, case.style)
+            aligned = assumptions.get(f"{tensor.name}_aligned", case.style == "dense")
+            extent = 1 + sum(
+                max(n - 1, 0) * it for n, it in zip(shape, strides, strict=True)
+            )
+            dtype = getattr(torch, values.get(tensor.dtype, tensor.dtype))
+            view = poisoned(extent, dtype, device, not aligned).as_strided(
+                shape, strides
+            )
+            if holds_data:
+                content = filled.get(tensor.name)
+                if content is None:
+                    content = torch.randn(
+                        shape, dtype=dtype if dtype.is_complex else None
+                    )
+                once = tuple(slice(None if it else 1) for it in strides)
+                view[once] = content[once].to(view.device, dtype)
+            vars(known)[tensor.name] = view
+    if hasattr(module, "arguments"):
+        return dict(module.arguments(known))
+    implied = {it.when for it in family.all(Input)}
+    passed = (it.name for kind in (Input, Scalar, Flag) for it in family.all(kind))  # type: ignore[attr-defined]
+    return {name: getattr(known, name) for name in passed if name not in implied}
+
+
+def mapped(function: Any, value: Any) -> Any:
+    """`value` with a function applied to each tensor in it."""
+    if isinstance(value, dict):
+        return {key: mapped(function, it) for key, it in value.items()}
+    if isinstance(value, tuple | list):
+        return tuple(mapped(function, it) for it in value)
+    return function(value) if isinstance(value, Tensor) else value
+
+
+def leaves(value: Any, path: str = "") -> Iterator[tuple[str, Tensor]]:
+    if isinstance(value, dict):
+        for key, it in value.items():
+            yield from leaves(it, key)
+    elif isinstance(value, tuple | list):
+        for index, it in enumerate(value):
+            yield from leaves(it, f"{path}[{index}]")
+    elif isinstance(value, Tensor):
+        yield path, value
+
+
+def widened(tensor: Tensor) -> Tensor:
+    if not tensor.is_floating_point() and not tensor.is_complex():
+        return tensor
+    return tensor.detach().to(
+        torch.complex128 if tensor.is_complex() else torch.float64
+    )
+
+
+def relative_error(result: Tensor, truth: Tensor) -> float:
+    """In the 2-norm. Infinite for a wrong shape or a value that is not finite."""
+    if result.shape != truth.shape:
+        return math.inf
+    difference = (widened(result) - truth.detach()).norm().item()
+    error = difference and difference / max(truth.norm().item(), 1e-300)
+    return error if math.isfinite(error) else math.inf
+
+
+def tolerance(source: Source, case: Case, *dtypes: torch.dtype) -> float:
+    """The figure of the least exact of these dtypes."""
+    family = source.spec
+    values = completed(family, case.values)
+    names = [str(it.to_real()).removeprefix("torch.") for it in dtypes]
+    relaxed = [it for test, it in family.relaxed.items() if evaluate(test, values)]
+    return max([*(family.tolerance[it] for it in names), *relaxed])

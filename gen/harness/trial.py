@@ -1,0 +1,162 @@
+"""One call of an operation or of its gradients, beside the float64 truth."""
+
+import functools
+import math
+import random
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kernfit.config.variants import Assumptions
+from kernfit.family.loading import Source
+from kernfit.harness import sampling
+from kernfit.harness.cases import Case, completed
+from kernfit.harness.loading import Package
+from kernfit.harness.running import Runner
+from kernfit.spec import Given, Output
+
+
+@dataclass(frozen=True)
+class Outcome:
+    runner: Runner
+    results: dict[str, Tensor]
+    steering: tuple[str | None, Any] = (None, None)  # the arguments of `Trial.run`
+
+
+class Trial:
+    def __init__(
+        self,
+        package: Package,
+        source: Source,
+        assumptions: Assumptions,
+        case: Case,
+        device: str,
+        seed: int = 0,
+    ) -> None:
+        self.package, self.source, self.case = package, source, case
+        self.function = package.function(source.folder.name)
+        self.arguments = sampling.make_arguments(
+            source, assumptions, case, device, seed
+        )
+        self.assumptions, self.device, self.seed = assumptions, device, seed
+        self.upstream: dict[str, Tensor] = {}
+        self.through: list[torch.dtype] = []
+
+    def run(self, forced: str | None, card: Any = None) -> Outcome:
+        """On poisoned memory, planned for `card`. Tensors without data only plan."""
+        steering = self.package.runtime("steering")
+        runner = Runner(self.package, self.source.name, self._saves_nothing())
+        choice = {self.source.name: forced} if forced else {}
+        with steering.steered(steering.Steering(choice, backend=runner, card=card)):
+            results = self.evaluate(self.function, self.arguments)
+        return Outcome(runner, results, (forced, card))
+
+    def redrawn(self, seed: int) -> "Trial":
+        """The same call on other numbers."""
+        return Trial(
+            self.package, self.source, self.assumptions, self.case, self.device, seed
+        )
+
+    def _saves_nothing(self) -> bool:
+        """Whether these are gradients that read no result of the forward pass."""
+        return self.source.is_backward and not any(
+            self.case.values.get(it.when or "", True)
+            for it in self.source.spec.all(Given)
+            if not it.name.startswith("d_")
+        )
+
+    def evaluate(
+        self, function: Callable[..., Any], arguments: dict[str, Any]
+    ) -> dict[str, Tensor]:
+        """The results by name, or for a backward variant the gradients."""
+        if not self.source.is_backward:
+            return dict(sampling.leaves(function(**arguments), "result"))
+        arguments = sampling.mapped(Tensor.detach, arguments)
+        floating = [
+            it
+            for it in sampling.leaves(arguments)
+            if it[1].is_floating_point() or it[1].is_complex()
+        ]
+        inputs = {name: it.requires_grad_() for name, it in self._some(floating)}
+        returned = list(sampling.leaves(function(**arguments), "result"))
+        self.through = self.through or [it.dtype for _, it in returned]
+        results = dict(self._some(returned))
+        for name, it in results.items():
+            if name not in self.upstream:
+                seeded = torch.Generator(
+                    "cpu" if it.is_meta else it.device
+                ).manual_seed(1000 * (self.seed + 1) + len(self.upstream))
+                self.upstream[name] = torch.empty_like(it).normal_(
+                    generator=None if it.is_meta else seeded
+                )
+        live = [name for name, it in results.items() if it.requires_grad]
+        gradients = torch.autograd.grad(
+            [results[it] for it in live],
+            list(inputs.values()),
+            [self.upstream[it].to(results[it].dtype) for it in live],
+            materialize_grads=True,
+        )
+        return {
+            f"the gradient of {name}": it
+            for name, it in zip(inputs, gradients, strict=True)
+        }
+
+    def _some(self, items: list[tuple[str, Tensor]]) -> list[tuple[str, Tensor]]:
+        if not self.case.subset:
+            return items
+        chance = random.Random(self.case.subset)
+        return [it for it in items if chance.random() < 0.5] or [chance.choice(items)]
+
+    @functools.cached_property
+    def truth(self) -> dict[str, Tensor]:
+        reference = sampling.reference_of(self.source.folder).reference
+        return self.evaluate(
+            reference, sampling.mapped(sampling.widened, self.arguments)
+        )
+
+    def errors(self, outcome: Outcome) -> dict[str, tuple[float, float]]:
+        """Each result's error, and what is allowed.
+
+        A gradient is no more exact than the least exact result that it comes through.
+        """
+        errors = {}
+        for name in self.truth | outcome.results:
+            result, truth = outcome.results.get(name), self.truth.get(name)
+            if result is None or truth is None:
+                errors[name] = math.inf, 1.0
+                continue
+            done = outcome.runner.written.get(result.data_ptr())
+            if done is not None and result.shape == truth.shape:
+                result, truth = result.flatten()[done], truth.flatten()[done]
+            if result.dtype == torch.float16 and result.shape == truth.shape:
+                # A number beyond fp16's range is right as infinity.
+                beyond = result.isinf() & (result == truth.to(result.dtype))
+                result, truth = (it.masked_fill(beyond, 0) for it in (result, truth))
+            allowed = sampling.tolerance(
+                self.source, self.case, result.dtype, *self.through
+            )
+            errors[name] = sampling.relative_error(result, truth), allowed
+        return errors
+
+    def wrong_dtypes(self, outcome: Outcome) -> list[str]:
+        """How the results' dtypes differ from those that the family declares."""
+        values = completed(self.source.spec, self.case.values)
+        outputs = self.source.spec.all(Output)
+        found = [
+            (output.name, output, it.dtype)
+            for output, it in zip(outputs, outcome.runner.plan.results, strict=False)
+            if it
+        ]
+        public = [it for _, it, _ in found if it.public]
+        if not self.source.is_backward and len(public) == len(outcome.results):
+            returned = zip(outcome.results.items(), public, strict=True)
+            found += [(name, output, it.dtype) for (name, it), output in returned]
+        return [
+            f"{name} has dtype {dtype}, not {expected}"
+            for name, output, dtype in found
+            if dtype
+            != (expected := getattr(torch, values.get(output.dtype, output.dtype)))
+        ]
