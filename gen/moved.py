@@ -16,6 +16,13 @@ _FOLDERS = {
     "family": "jinja",
     "harness": "cases loading memory running sampling timing trial workers",
 }
+_RUNTIME_FOLDERS = {
+    "dispatch": "dispatcher explain fingerprints recording slabs steering variants warmup",
+    "launch": "card compiler launcher plan races threads",
+    "pytorch": "gradients library",
+    "interpreter": "interpreted mend",
+}
+RUNTIME = {name: it for it, names in _RUNTIME_FOLDERS.items() for name in names.split()}
 MODULES = {
     f"kernfit.{name}": f"kernfit.{folder}.{name}"
     for folder, names in _FOLDERS.items()
@@ -23,6 +30,11 @@ MODULES = {
 } | {
     "kernfit.families": "kernfit.family.loading",
     "kernfit.verify.jobs": "kernfit.harness.jobs",
+}
+MODULES |= {
+    f"kernfit.{copy}._shared.{name}": f"kernfit.{copy}._shared.{folder}.{name}"
+    for copy in ("kernels", "templates")
+    for name, folder in RUNTIME.items()
 }
 
 

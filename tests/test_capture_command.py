@@ -16,7 +16,7 @@ CONFIG = Path("kernels.toml")
 # Reports a call as a package would, without the time that importing torch takes.
 PRELUDE = """
 import os, signal, sys, time
-from kernfit.templates._shared.recording import record
+from kernfit.templates._shared.dispatch.recording import record
 
 def call(H=2, operation="solve_tril"):
     record(operation, dict(

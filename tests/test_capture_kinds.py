@@ -13,7 +13,7 @@ from kernfit.capture.kinds import Call, kinds_of
 from kernfit.config.appending import entry_text
 from kernfit.config.reader import parse_config
 from kernfit.family.loading import load_families
-from kernfit.kernels._shared.explain import call_of
+from kernfit.kernels._shared.dispatch.explain import call_of
 from kernfit.templates._shared.assumptions import broken
 
 pytestmark = pytest.mark.host

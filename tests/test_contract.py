@@ -21,7 +21,7 @@ from operation_calls import (
 from kernfit import ops
 from kernfit.harness.loading import load_package
 from kernfit.harness.running import Runner
-from kernfit.kernels._shared import dispatcher
+from kernfit.kernels._shared.dispatch import dispatcher
 from kernfit.kernels.mul_sum.op import OPERATION
 
 MALFORMED = [

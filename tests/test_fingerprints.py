@@ -4,7 +4,7 @@ import pytest
 import torch
 from conftest import DEVICE
 
-from kernfit.kernels._shared import fingerprints
+from kernfit.kernels._shared.dispatch import fingerprints
 
 
 def square():

@@ -20,9 +20,9 @@ from kernfit.harness.cases import Case, is_valid, typical_case
 from kernfit.harness.loading import load_package
 from kernfit.harness.sampling import leaves
 from kernfit.harness.trial import Trial
-from kernfit.kernels._shared import slabs
 from kernfit.kernels._shared.assumptions import MultipleOf, Product
-from kernfit.kernels._shared.dispatcher import Dispatcher
+from kernfit.kernels._shared.dispatch import slabs
+from kernfit.kernels._shared.dispatch.dispatcher import Dispatcher
 
 ALLOWANCE = 256e6
 CONFIG = load_config(ROOT / "kernels.toml")
@@ -108,7 +108,7 @@ def cut(monkeypatch):
         return plans[-1]
 
     allow_nothing(monkeypatch, slabs)
-    monkeypatch.setattr("kernfit.kernels._shared.dispatcher.in_slabs", watched)
+    monkeypatch.setattr("kernfit.kernels._shared.dispatch.dispatcher.in_slabs", watched)
     for family in FAMILIES:
         monkeypatch.setattr(operation(family).forward, "cache", {})
     return plans

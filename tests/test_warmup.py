@@ -58,7 +58,8 @@ def test_calls_of_any_size_find_their_kernels_compiled(tmp_path):
     )
     assert kernfit("gen") == 0
     Path("serve.py").write_text(FAKE_CARD + COUNTING + """
-from generated._shared import card, launcher, steering
+from generated._shared.dispatch import steering
+from generated._shared.launch import card, launcher
 
 gpu = torch.device("cuda", 0)
 

@@ -1,11 +1,15 @@
 """The `op.py` of a family that brings none, written from its declaration."""
 
+from pathlib import Path
+
 from kernfit.emit.formatting import formatted
 from kernfit.emit.samples import number
 from kernfit.errors import UserError
 from kernfit.family import jinja
-from kernfit.family.loading import SHARED, Source
+from kernfit.family.loading import Source
 from kernfit.spec import Flag, Input, Output, Scalar
+
+SURFACE = Path(__file__).with_name("surface")  # templates of the files around kernels
 
 
 def missing_op(source: Source) -> dict[str, str]:
@@ -34,7 +38,7 @@ def missing_op(source: Source) -> dict[str, str]:
         "scalars": family.all(Scalar),
         "flags": [(it.name, _annotation(source, it), repr(it.default)) for it in flags],
     }
-    text = jinja.render(SHARED, "package/op.py.jinja", context)
+    text = jinja.render(SURFACE, "op.py.jinja", context)
     return {f"{source.name}/op.py": formatted(text)}
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from kernfit.config.reader import Config
 from kernfit.config.records import tuned_knobs
-from kernfit.emit.entry_point import missing_op
+from kernfit.emit.entry_point import SURFACE, missing_op
 from kernfit.emit.formatting import formatted
 from kernfit.emit.render import render_variant
 from kernfit.emit.samples import render_samples
@@ -18,6 +18,7 @@ from kernfit.emit.table import render_table
 from kernfit.errors import UserError
 from kernfit.family import jinja
 from kernfit.family.loading import SHARED, Source
+from kernfit.moved import RUNTIME
 from kernfit.processes import cores
 
 NOT_COPIED = ("__init__.py", "family.py", "reference.py")
@@ -28,12 +29,15 @@ _jobs: Sequence[Job] = ()
 
 def build_package(config: Config, warnings: list[str]) -> dict[str, str]:
     """Text by relative path, such that a file comes after those it refers to."""
-    files = {f"_shared/{it.name}": _copy(it) for it in sorted(SHARED.glob("*.py"))}
+    files = {
+        it.relative_to(SHARED.parent).as_posix(): _copy(it)
+        for it in sorted(SHARED.rglob("*.py"))
+    }
     jobs: dict[str, Job] = {}
     for source, variants in config.variants.items():
         files[f"{source.name}/__init__.py"] = f'"""Kernels for {source.name}."""\n'
         files |= {f"{source.name}/{it.name}": _copy(it) for it in _modules(source)}
-        files |= missing_op(source)
+        files |= missing_op(source) | _forwarders(source)
         named = {it.name: it for it in variants}
         tuned = tuned_knobs(config.path.parent, source, named, warnings)
         modules: dict[str, dict[str, str]] = {}
@@ -73,6 +77,22 @@ def _modules(source: Source) -> list[Path]:
     return [it for it in files if it.name not in NOT_COPIED]
 
 
+def _forwarders(source: Source) -> dict[str, str]:
+    """Modules of the runtime under their first names, if a family imports them so."""
+    wanted = set()
+    for path in _modules(source):
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            match node:
+                case ast.ImportFrom("_shared", names, 2):
+                    wanted |= {it.name for it in names}
+                case ast.ImportFrom(str(module), _, 2) if module.startswith("_shared."):
+                    wanted.add(module.removeprefix("_shared."))
+    return {
+        f"_shared/{it}.py": f"from .{RUNTIME[it]}.{it} import *  # noqa: F403\n"
+        for it in sorted(wanted & RUNTIME.keys())
+    }
+
+
 def _exports(path: Path) -> list[str]:
     for statement in ast.parse(path.read_bytes(), path).body:
         match statement:
@@ -94,9 +114,7 @@ def _surface(sources: Sequence[Source]) -> dict[str, Job]:
     peers = [it.partition("/")[2] for it in gathered if "/" in it]
 
     def job(template: str, **context: object) -> Job:
-        return lambda: formatted(
-            jinja.render(SHARED, f"package/{template}.py.jinja", context)
-        )
+        return lambda: formatted(jinja.render(SURFACE, f"{template}.py.jinja", context))
 
     jobs = {
         f"{module}.py": job("gather", module=module, exports=exports)

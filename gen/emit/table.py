@@ -47,8 +47,8 @@ def render_table(
     imports = {
         "arithmetic": used,
         "assumptions": kinds,
+        "dispatch.variants": {"Variant"},
         "signature": {"Operand", "Signature"},
-        "variants": {"Variant"},
     }
     head = "\n".join([
         f'"""The signature of {source.name}, and its variants in dispatch order."""\n',

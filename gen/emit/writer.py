@@ -52,9 +52,9 @@ def compare(files: Mapping[str, str], out: Path) -> list[Difference]:
     differences = []
     for relative, body in files.items():
         path, text = out / relative, stamped(body)
-        folder = path.parent
-        if folder != out and (folder.is_symlink() or folder.is_file()):
-            differences.append(Difference(folder, FOREIGN, text))
+        folders = [out / it for it in Path(relative).parents[:-1]]
+        if blocked := [it for it in folders if it.is_symlink() or it.is_file()]:
+            differences.append(Difference(blocked[-1], FOREIGN, text))
         elif not os.path.lexists(path):
             differences.append(Difference(path, MISSING, text))
         elif (found := _read(path)) is None:
@@ -69,9 +69,10 @@ def compare(files: Mapping[str, str], out: Path) -> list[Difference]:
 
 
 def _python_files(out: Path) -> Iterator[Path]:
-    """Those at a package's two levels. Another package inside is not this one's."""
+    """Those in a package's own folders. Another package inside is not this one's."""
     yield from sorted(out.glob("*.py"))
-    for folder in sorted(out.glob("*/")):
+    runtime = [] if (out / "_shared").is_symlink() else out.glob("_shared/*/")
+    for folder in sorted([*out.glob("*/"), *runtime]):
         if not folder.is_symlink() and not (folder / "_shared").is_dir():
             yield from sorted(folder.glob("*.py"))
 
@@ -112,7 +113,7 @@ def _swap(differences: Sequence[Difference], stage: Path) -> None:
             if it.text is None:
                 it.path.unlink()
             else:
-                it.path.parent.mkdir(exist_ok=True)
+                it.path.parent.mkdir(parents=True, exist_ok=True)
                 os.replace(stage / f"{index}.new", it.path)
             done.append((stage / f"{index}.old", it.path))
     except BaseException:

@@ -10,7 +10,7 @@ import jinja2
 from jinja2.ext import Extension
 
 from kernfit.errors import UserError
-from kernfit.family.loading import SHARED
+from kernfit.family.loading import KERNELS
 
 
 class AutoIndent(Extension):
@@ -61,9 +61,7 @@ class Number(int):
 def environment(folder: Path) -> jinja2.Environment:
     """Looks in a family's folder, then in `_shared` beside it, then in the built-in one."""
     return jinja2.Environment(
-        loader=jinja2.FileSystemLoader(
-            [folder, folder.parent / "_shared", SHARED], "utf-8-sig"
-        ),
+        loader=jinja2.FileSystemLoader(_roots(folder), "utf-8-sig"),
         undefined=jinja2.StrictUndefined,
         extensions=[AutoIndent],
         trim_blocks=True,
@@ -99,5 +97,9 @@ def locate(folder: Path, template: str, text: str) -> str:
 
 
 def template_files(folder: Path) -> list[Path]:
-    roots = dict.fromkeys([folder, folder.parent / "_shared", SHARED])
-    return [path for root in roots for path in sorted(root.glob("*.jinja"))]
+    return [path for root in _roots(folder) for path in sorted(root.glob("*.jinja"))]
+
+
+def _roots(folder: Path) -> list[Path]:
+    shared = folder.parent / "_shared"
+    return list(dict.fromkeys([folder, shared, shared / "kernels", KERNELS]))

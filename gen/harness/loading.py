@@ -21,12 +21,17 @@ class Package:
         assert spec is not None and spec.loader is not None
         sys.modules[self.name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(sys.modules[self.name])
+        self._runtime = {
+            it.stem: ".".join(it.relative_to(self.folder).with_suffix("").parts)
+            for it in self.folder.glob("_shared/**/*.py")
+        }
 
     def module(self, name: str) -> Any:
         return importlib.import_module(f".{name}", self.name)
 
     def runtime(self, name: str) -> Any:
-        return self.module(f"_shared.{name}")
+        """A module of the runtime, whichever of its folders that is in."""
+        return self.module(self._runtime[name])
 
     def dispatcher(self, source: Source) -> Any:
         operation = self.module(f"{source.folder.name}.op").OPERATION

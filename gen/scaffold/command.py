@@ -6,9 +6,9 @@ from pathlib import Path
 
 from kernfit.config import appending
 from kernfit.errors import UserError
-from kernfit.family.loading import SHARED, check_name
+from kernfit.family.loading import check_name
 
-STARTER_FAMILY = SHARED / "package" / "starter"
+STARTER_FAMILY = Path(__file__).with_name("starter")
 FILES = ("family.py", "kernels.py.jinja", "reference.py")
 FIRST_ENTRY: appending.Table = {("dtype",): "fp32", ("cols",): 256}
 

@@ -7,12 +7,12 @@ import torch
 from torch.autograd import forward_ad
 
 from .checks import resolved
-from .dispatcher import Dispatcher
-from .gradients import Backward, Differentiated
-from .launcher import Results
-from .library import CustomOps
+from .dispatch.dispatcher import Dispatcher
+from .dispatch.steering import STEERING
+from .launch.launcher import Results
+from .pytorch.gradients import Backward, Differentiated
+from .pytorch.library import CustomOps
 from .signature import Arguments, Tensors
-from .steering import STEERING
 
 
 class Operation:

@@ -1,0 +1,1 @@
+"""From a call to the variant that serves it."""

@@ -1,0 +1,200 @@
+"""From a call's tensors to a cached launcher of the right variant."""
+
+import functools
+import importlib
+import os
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..assumptions import Facts, broken, complaint
+from ..checks import check_offsets, common_device
+from ..launch.card import INTERPRETED, Card, card_of
+from ..launch.launcher import Launcher, Results
+from ..launch.plan import DoesNotFit, Plan
+from ..signature import Arguments, Result, Signature, Tensors
+from .fingerprints import Fingerprints, fingerprint
+from .recording import record
+from .slabs import in_slabs
+from .steering import STEERING
+from .variants import Explanation, Variant, candidates, explanation
+
+if INTERPRETED:
+    from ..interpreter.interpreted import Interpreted
+
+CACHE_SIZE = 4096
+
+
+@dataclass(frozen=True)
+class Call:
+    facts: Facts
+    results: Sequence[Result | None]
+    device: torch.device
+
+
+@dataclass(frozen=True, slots=True)
+class Decision:
+    call: Call
+    variant: Variant
+    run: Callable[[Tensors, list[int]], Results]
+
+
+def enabled(variable: str) -> bool:
+    return os.environ.get(variable, "0").lower() not in ("", "0", "false", "no", "off")
+
+
+class Dispatcher:
+    """Serves calls with the variants in `package`.
+
+    `describe(tensors, options)` puts a call in the kernels' terms, and `readable` first
+    replaces tensors that kernels cannot read with copies. Neither runs once a call of
+    the same kind is cached, unless there was a copy to make.
+
+    `independent` names a size along which a call can be cut into separate calls.
+    """
+
+    def __init__(
+        self,
+        package: str,
+        describe: Callable[[Tensors, Any], Arguments],
+        readable: Callable[[Tensors], Tensors],
+        independent: str | None = None,
+    ) -> None:
+        table = importlib.import_module(".table", package)
+        self.package = package
+        self.name: str = table.NAME
+        self.signature: Signature = table.SIGNATURE
+        self.variants: list[Variant] = table.VARIANTS
+        self.describe, self.readable = describe, readable
+        self.independent = independent
+        if independent and any(
+            it.dims[:1] != (independent,) for it in self.signature.outputs
+        ):
+            raise ValueError(
+                f"independent is {independent!r}; expected the first dimension "
+                f"of every output of {self.name}"
+            )
+        self.cache: dict[Hashable, Decision] = {}
+        self._fingerprints = Fingerprints()
+        self._lock = threading.Lock()
+        names = [it.name for it in self.signature.inputs]
+        self._offsets = names.index("cu_seqlens") if "cu_seqlens" in names else None
+
+    def __call__(self, tensors: Tensors, options: Hashable) -> tuple[Results, Facts]:
+        """The declared outputs in order, with None for those that the call lacks."""
+        steering, forced = STEERING.get(), None
+        if steering is not None:
+            forced = steering.forced.get(self.name)
+            if steering.backend is not None:
+                tensors = self.readable(tensors)
+                call = self.inspect(tensors, options)
+                run = self.choose(call, forced, steering.backend, steering.card).run
+                return run(tensors, fingerprint(tensors, None)[1]), call.facts
+        try:
+            key, pointers = self._fingerprints.of(tensors, (options, forced))
+            decision = self.cache.get(key)
+        except (AttributeError, TypeError, RuntimeError):
+            decision = None  # the checks below name the bad argument
+        if decision is None:
+            tensors = self.readable(tensors)
+            decision, pointers = self._decide(tensors, options, forced)
+        elif decision.variant.generic and not forced:
+            self._refuse_if_strict(decision.call)
+        facts = decision.call.facts
+        if self._offsets and (offsets := tensors[self._offsets]) is not None:
+            if enabled("KERNFIT_CHECK"):
+                check_offsets(offsets, facts["T"])
+        return decision.run(tensors, pointers), facts
+
+    def inspect(self, tensors: Tensors, options: Hashable) -> Call:
+        """Check a call, and find its facts."""
+        arguments = self.describe(tensors, options)
+        facts = self.signature.facts(arguments)
+        device = common_device(self.signature.inputs, tensors)
+        return Call(facts, self.signature.results(facts, arguments), device)
+
+    def choose(
+        self,
+        call: Call,
+        forced: str | None,
+        backend: Any = None,
+        card: Card | None = None,
+    ) -> Decision:
+        """The best variant that fits the call's card, ready to run."""
+        card, problem = card or card_of(call.device), None
+        backend = backend or (Interpreted if INTERPRETED else Launcher)
+        for variant in self._eligible(call, forced):
+            if variant.generic and not forced:
+                self._refuse_if_strict(call)
+            for launch in variant.launchers(self.package, card.architecture):
+                plan_for = functools.partial(
+                    Plan, launch, self.signature, results=call.results, card=card
+                )
+                try:
+                    plan = in_slabs(
+                        plan_for, call.facts, self.independent, variant.assumptions
+                    )
+                    return Decision(call, variant, backend(plan, call.device))
+                except DoesNotFit as unfit:
+                    problem = unfit
+        raise DoesNotFit(f"{self.name} does not fit this card: {problem}")
+
+    def explain(self, call: Call) -> Explanation:
+        """On a GPU this compiles, as only that tells whether a variant fits."""
+        *better, chosen = candidates(self.variants, call.facts)
+        for variant in better:
+            try:
+                if call.device.type == "cuda":
+                    self.choose(call, variant.name)
+            except DoesNotFit:
+                continue
+            chosen = variant
+            break
+        return explanation(self.name, self.variants, chosen, call.facts)
+
+    def _eligible(self, call: Call, forced: str | None) -> list[Variant]:
+        if forced is None:
+            return candidates(self.variants, call.facts)
+        for variant in self.variants:
+            if variant.name == forced:
+                for fact in broken(variant.assumptions, call.facts):
+                    reason = complaint(fact, variant.assumptions[fact], call.facts)
+                    raise ValueError(f"cannot force {forced} on this call: {reason}")
+                return [variant]
+        names = ", ".join(variant.name for variant in self.variants)
+        raise ValueError(f"{self.name} has no variant {forced!r}; it has {names}")
+
+    def _refuse_if_strict(self, call: Call) -> None:
+        if enabled("KERNFIT_STRICT"):
+            why = explanation(self.name, self.variants, self.variants[-1], call.facts)
+            raise NotSpecialized(f"KERNFIT_STRICT is set, and {why}")
+
+    def _decide(
+        self, tensors: Tensors, options: Hashable, forced: str | None
+    ) -> tuple[Decision, list[int]]:
+        call = self.inspect(tensors, options)
+        kind = call.device.type
+        if kind != "cuda" and not (INTERPRETED and kind == "cpu"):
+            raise ValueError(
+                f"{self.signature.inputs[0].name} is on {call.device}; expected a GPU. "
+                "CPU tensors run if TRITON_INTERPRET=1 is set before Triton is imported"
+            )
+        key, pointers = self._fingerprints.of(tensors, (options, forced))
+        decision = self.cache.get(key)
+        if decision is None:
+            record(self.name, call.facts)
+            decision = self.choose(call, forced)
+            with self._lock:
+                self.cache[key] = decision
+                if len(self.cache) > CACHE_SIZE:
+                    del self.cache[next(iter(self.cache))]
+        elif decision.variant.generic and not forced:
+            self._refuse_if_strict(call)
+        return decision, pointers
+
+
+class NotSpecialized(RuntimeError, ValueError):
+    """A call fell to the generic variant under `KERNFIT_STRICT=1`."""

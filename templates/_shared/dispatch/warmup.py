@@ -1,0 +1,216 @@
+"""Compiles the specialized variants before any call needs them."""
+
+import copy
+import importlib
+import itertools
+import math
+import random
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from ..arithmetic import cdiv
+from ..assumptions import AtMost, MultipleOf, Product, broken
+from ..launch.card import INTERPRETED, Card, card_of
+from ..launch.compiler import identity
+from ..launch.launcher import Launcher
+from ..launch.plan import DoesNotFit, Plan
+from ..launch.threads import compiler_pool, make_shareable
+from ..signature import MAX_OFFSET, Arguments, Signature
+from .variants import Variant, candidates
+
+# Kernels are compiled apart for 1 and for multiples of 4, 8 and 16, and launch code
+# changes course at thresholds, so each octave has odd sizes and round ones.
+SIZES = sorted(
+    {n for k in range(18) for n in (2**k, 2**k + 1, 3 * 2**k)} | {260, 264, 4100, 4104}
+)
+MOST_CALLS = 6000  # planned for a variant, besides those near its samples
+MOST_KERNELS = 128  # compiled for a variant
+
+Values = dict[str, Any]
+
+
+class Warming:
+    """The kernels that calls of one variant can need. It takes no tensor to plan a call."""
+
+    def __init__(
+        self, table: Any, variant: Variant, extras: Mapping[str, Any], card: Card
+    ) -> None:
+        self.signature: Signature = table.SIGNATURE
+        self.table, self.variant, self.extras, self.card = table, variant, extras, card
+        self.launchers = variant.launchers(table.__package__, card.architecture)
+
+    def plans(self, launch: Callable[..., None]) -> list[Plan]:
+        """A plan of one launch for each distinct compilation, the likeliest first."""
+        found: dict[Hashable, Plan] = {}
+        for facts in self._calls():
+            results = self.signature.results(facts, Arguments([]))
+            try:
+                plan = Plan(launch, self.signature, facts, results, self.card)
+            except (DoesNotFit, ValueError):
+                continue
+            steps = {identity(it): it for it in plan.launches}
+            new = [key for key in steps if key not in found]
+            if new and candidates(self.table.VARIANTS, facts)[0] is self.variant:
+                for key in new:
+                    found[key] = copy.copy(plan)
+                    found[key].launches = [steps[key]]
+            if len(found) >= MOST_KERNELS:
+                break
+        return list(found.values())
+
+    def _options(self) -> dict[str, Sequence[Any]]:
+        """The values to try for each axis and switch."""
+        signature, assumed = self.signature, self.variant.assumptions
+        fixed = signature.placeholders() | dict(assumed)
+        operands = [*signature.inputs, *signature.outputs]
+        absent = [
+            it
+            for it in signature.inputs
+            if it.when in assumed and not assumed[it.when or ""]
+        ]
+        used = {n for it in operands if it not in absent for n in (*it.dims, it.dtype)}
+        unused = {n for it in absent for n in (*it.dims, it.dtype)} - used
+        dims = [d for it in operands for d in it.dims if d not in signature.derived]
+        options: dict[str, Sequence[Any]] = {}
+        for name in dict.fromkeys([*dims, *signature.choices]):
+            limit = assumed.get(name)
+            most = signature.maxima.get(name, MAX_OFFSET)
+            if isinstance(limit, MultipleOf):
+                sizes = {cdiv(it, limit.n) * limit.n for it in SIZES}
+                options[name] = sorted(it for it in sizes if it <= most)
+            elif isinstance(limit, AtMost):
+                options[name] = sorted({min(it, limit.n, most) for it in SIZES})
+            elif name in assumed or name in unused:
+                options[name] = [fixed[name]]
+            else:
+                sizes = {min(it, most) for it in SIZES}
+                options[name] = signature.choices.get(name) or sorted(sizes)
+        return options | dict.fromkeys(self.extras["switches"], (True, False))
+
+    def _values(self) -> Iterator[Values]:
+        """Each sample and its neighbours on every axis, then calls from all over."""
+        options = self._options()
+        first = {name: it[0] for name, it in options.items()}
+        samples: list[Values] = self.extras["samples"].get(self.variant.name, [])
+        for sample in [*samples, {}]:
+            yield first | sample
+            for name, values in options.items():
+                yield from (first | sample | {name: it} for it in values)
+        if math.prod(map(len, options.values())) <= MOST_CALLS:
+            for row in itertools.product(*options.values()):
+                yield dict(zip(options, row, strict=True))
+            return
+        chance = random.Random(0)
+        for _ in range(MOST_CALLS):
+            # Small values are drawn more often, or most calls would be too large.
+            yield {
+                name: it[int(len(it) * chance.random() ** 1.7)]
+                for name, it in options.items()
+            }
+
+    def _calls(self) -> Iterator[Values]:
+        signature, assumed = self.signature, self.variant.assumptions
+        for values in self._values():
+            call = SimpleNamespace(**values, **self.extras["scalars"])
+            if not all(rule(call) for rule in signature.rules.values()):
+                continue
+            for name, formula in signature.derived.items():
+                setattr(call, name, formula(call))
+            dense, padded = (self._laid_out(vars(call), it) for it in (1, 16))
+            for facts in [dense] if dense == padded else [dense, padded]:
+                if not broken(assumed, facts):
+                    yield facts
+
+    def _laid_out(self, values: Values, padding: int) -> Values:
+        """With the strides: those assumed, and open ones as multiples of `padding`."""
+        signature, assumed = self.signature, self.variant.assumptions
+        facts, reach = dict(values), 0
+        for operand in (*signature.inputs, *signature.given, *signature.outputs):
+            if operand.when and not values[operand.when]:
+                continue
+            is_input, extent = operand in signature.inputs, 1
+            for dim in reversed(operand.dims):
+                fact = f"{operand.name}_stride_{dim}"
+                stride = assumed.get(fact)
+                if isinstance(stride, Product):
+                    stride = stride.value(values)
+                elif not isinstance(stride, int):
+                    n = stride.n if isinstance(stride, MultipleOf) else 1
+                    n = math.lcm(n, padding) if is_input and extent > 1 else n
+                    stride = cdiv(extent, n) * n
+                if values[dim] > 1:
+                    extent = max(extent, values[dim] * stride)
+                    if is_input or operand.name in signature.strided:
+                        facts[fact] = stride
+            reach = max(reach, extent)
+        facts["index_bits"] = 32 if reach <= MAX_OFFSET else 64
+        return facts
+
+
+def _load(plan: Plan, device: torch.device) -> bool:
+    try:
+        Launcher(plan, device)
+    except DoesNotFit:
+        return False
+    return True
+
+
+def warm_up(
+    package: str | None,
+    operations: Mapping[str, Mapping[str, Any]],
+    names: Sequence[str],
+    backward: bool,
+    device: torch.device | str | int | None,
+) -> int:
+    """See `ops.warmup`."""
+    known = [it for it in operations if not it.endswith("_backward")]
+    for name in names:
+        if name not in known:
+            raise ValueError(
+                f"no operation {name!r}; this package has {', '.join(known)}"
+            )
+    if INTERPRETED:
+        return 0
+    device = torch.device("cuda" if device is None else device)
+    if device.type != "cuda":
+        raise ValueError(f"device is {device}; expected a GPU")
+    if device.index is None:
+        device = torch.device("cuda", torch.cuda.current_device())
+
+    wanted = [*(names or known)]
+    wanted += [f"{it}_backward" for it in wanted if backward]
+    waiting = []
+    for name in filter(wanted.__contains__, operations):
+        table = importlib.import_module(f".{name}.table", package)
+        waiting += [
+            Warming(table, it, operations[name], card_of(device))
+            for it in table.VARIANTS
+            if it.dispatched and not it.generic
+        ]
+    return _compile(waiting, device)
+
+
+def _compile(waiting: list[Warming], device: torch.device) -> int:
+    count, pool = 0, compiler_pool()
+    try:
+        while waiting:
+            loads = []
+            for warming in waiting:
+                plans = warming.plans(warming.launchers.pop(0))
+                for plan in plans:
+                    make_shareable(plan.launches[0], device)
+                loads.append([pool.submit(_load, it, device) for it in plans])
+            fits = [[it.result() for it in each] for each in loads]
+            count += sum(map(sum, fits))
+            # Where a tuned module does not fit, calls go to the untuned one.
+            waiting = [
+                warming
+                for warming, fit in zip(waiting, fits, strict=True)
+                if warming.launchers and not all(fit)
+            ]
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return count

@@ -1,0 +1,1 @@
+"""Runs plans in Triton's interpreter. Imported in that mode alone."""

@@ -1,0 +1,1 @@
+"""From a variant's `launch` function to kernels on a GPU."""

@@ -1,0 +1,121 @@
+"""The allocations and launches of one kind of call, worked out once."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+import torch
+import triton.language as tl
+
+from ..assumptions import Facts
+from ..signature import MAX_OFFSET, Result, Signature
+from .card import Card
+
+# Kernels see a complex number as one 64-bit word.
+TRITON_DTYPES = {
+    "float32": tl.float32,
+    "float16": tl.float16,
+    "bfloat16": tl.bfloat16,
+    "int32": tl.int32,
+    "int64": tl.int64,
+    "complex64": tl.uint64,
+}
+TORCH_DTYPES = {it: getattr(torch, name) for name, it in TRITON_DTYPES.items()}
+TORCH_DTYPES[tl.uint64] = torch.uint64
+
+
+class DoesNotFit(RuntimeError):
+    """This variant cannot serve the call on this card; the next one may."""
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """Stands for a tensor in a plan: an input, a result or a part of the workspace.
+
+    `slot` counts through the inputs, the given tensors, the results, then the workspace.
+    `offset` is in bytes from that tensor's start.
+    """
+
+    slot: int
+    dtype: torch.dtype
+    aligned: bool = True
+    offset: int = 0
+    nbytes: int = 0
+
+    def data_ptr(self) -> int:
+        """An address with this buffer's alignment, which is all that Triton reads."""
+        return 0 if self.aligned else self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: Any
+    programs: int
+    args: tuple[Any, ...]
+    options: dict[str, Any]
+    fine_grain: bool
+
+
+class Plan:
+    """Runs a variant's `launch` function on stand-ins, and keeps what it asks for."""
+
+    def __init__(
+        self,
+        launch: Callable[..., None],
+        signature: Signature,
+        facts: Facts,
+        results: Sequence[Result | None],
+        card: Card,
+    ) -> None:
+        self.results, self.card = results, card
+        self.signature, self.module = signature, launch.__module__
+        self.launches: list[Launch] = []
+        self.workspace, self.slabs = 0, 1
+        self._workspace_slot = (
+            len(signature.inputs) + len(signature.given) + len(results)
+        )
+
+        values = signature.placeholders() | dict(facts) | vars(card)
+        named = {
+            name: TRITON_DTYPES.get(value, value) if isinstance(value, str) else value
+            for name, value in values.items()
+        }
+        operands = [*signature.inputs, *signature.given, *signature.outputs]
+        for slot, (name, dims, dtype, when) in enumerate(operands):
+            element = TORCH_DTYPES[TRITON_DTYPES[values.get(dtype, dtype)]]
+            buffer = Buffer(slot, element, values.get(f"{name}_aligned", True))
+            named[name] = None if when and not values[when] else buffer
+            for dim in dims:
+                named.setdefault(f"{name}_stride_{dim}", 0)
+
+        if any(result and prod(result.shape) for result in results):
+            parameters = launch.__code__.co_varnames[1 : launch.__code__.co_argcount]
+            launch(self, *(named[name] for name in parameters))
+
+    def scratch(self, shape: Sequence[int], dtype: tl.dtype, bits: int = 64) -> Buffer:
+        """An uninitialized contiguous tensor that lives for one call."""
+        if bits == 32 and prod(shape) > MAX_OFFSET:
+            raise DoesNotFit
+        element = TORCH_DTYPES[dtype]
+        nbytes = prod(shape) * element.itemsize
+        buffer = Buffer(self._workspace_slot, element, True, self.workspace, nbytes)
+        self.workspace += nbytes + -nbytes % 256
+        return buffer
+
+    def run(
+        self,
+        kernel: Any,
+        programs: int,
+        *args: Any,
+        fine_grain: bool = False,
+        **options: Any,
+    ) -> None:
+        """Launch on a grid of one axis, as the other two stop at 65,535."""
+        if programs > MAX_OFFSET:
+            raise ValueError(f"this call needs {programs} programs; a grid holds 2^31")
+        if programs:
+            if not self.card.architecture.startswith("sm_"):
+                options.pop("maxnreg", None)
+            options["enable_fp_fusion"] = True
+            self.launches.append(Launch(kernel, programs, args, options, fine_grain))

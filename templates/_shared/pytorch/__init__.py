@@ -1,0 +1,1 @@
+"""An operation under autograd and `torch.compile`."""
