@@ -31,7 +31,7 @@ LARGEST = {
 
 
 def on_absent_cards(config, calls):
-    script = [sys.executable, ROOT / "tests" / "absent_card.py"]
+    script = [sys.executable, ROOT / "tests/support/absent_card.py"]
     done = subprocess.run(
         [*script, config, json.dumps(calls)],
         env=os.environ | {"TRITON_INTERPRET": "0"},

@@ -198,7 +198,13 @@ def test_both_train_under_distributed_data_parallel(tmp_path):
     loopback = "lo" if sys.platform == "linux" else "lo0"
     workers = [
         subprocess.Popen(
-            [sys.executable, ROOT / "tests/ddp_worker.py", rank, DEVICE, tmp_path],
+            [
+                sys.executable,
+                ROOT / "tests/support/ddp_worker.py",
+                rank,
+                DEVICE,
+                tmp_path,
+            ],
             env=os.environ | {"GLOO_SOCKET_IFNAME": loopback},
         )
         for rank in "01"

@@ -12,7 +12,7 @@ from kernfit import ops
 # Real compilation for an H100 that is not there: only loading and launching are faked.
 FAKE_CARD = f"""
 import sys
-sys.path.append({str(ROOT / "tests")!r})
+sys.path.append({str(ROOT / "tests/support")!r})
 import absent_card
 absent_card.install()
 """

@@ -239,7 +239,9 @@ def test_a_new_thread_launches_a_cached_kernel():
 @pytest.mark.gpu
 def test_our_kernel_is_the_first_work_of_autograds_thread():
     script = "from torch_calls import CALLS; CALLS['mul_sum'].check(); print('right')"
-    path = os.pathsep.join([str(ROOT / "tests"), *filter(None, sys.path)])
+    path = os.pathsep.join(
+        [str(ROOT / "tests"), str(ROOT / "tests/support"), *filter(None, sys.path)]
+    )
     done = subprocess.run(
         [sys.executable, "-c", script],
         env=os.environ | {"PYTHONPATH": path},

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 from fitting import kernfit
 
+from kernfit.harness.cards import describe_card
 from kernfit.harness.workers import Crash
 from kernfit.tune import candidates, command, tuner
 from kernfit.tune.candidates import Measurement
@@ -48,7 +49,7 @@ class Workers:
         for job in jobs:
             if self.now >= end:
                 return
-            if function is candidates.describe_card:
+            if function is describe_card:
                 yield job, self.card
             elif function is candidates.identify:
                 yield job, repr(job.knobs)
