@@ -44,7 +44,7 @@ test-newest: $(DEV) $(NEWEST)/triton  ## A shorter run on the newest supported T
 	$(ON_NEWEST) $(KERNFIT) verify mul_sum
 	$(ON_NEWEST) $(KERNFIT) verify --compile-only --target sm_90 --every 12
 
-lint: $(DEV)  ## ruff and black on everything, mypy on the source
+lint: $(DEV)  ## ruff and black on everything; mypy and import-linter on the source
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m black --check --quiet --diff .
 	$(PYTHON) tools/typecheck.py

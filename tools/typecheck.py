@@ -1,8 +1,8 @@
-"""Runs mypy on the source, under the names that it is installed as.
+"""Checks the source's types and imports, under the names that it is installed as.
 
-mypy takes a module's name from its path and knows nothing of `package-dir`. So it gets
-a tree of links laid out like an installed kernfit, and its messages get the real paths
-back. Arguments go to mypy.
+mypy and import-linter take a module's name from its path and know nothing of
+`package-dir`. So they get a tree of links laid out like an installed kernfit, and mypy's
+messages get the real paths back. Arguments go to mypy.
 """
 
 import os
@@ -55,7 +55,14 @@ def main() -> int:
     print(
         linked.sub(lambda it: str(files.get(Path(it[0]), it[0])), done.stdout), end=""
     )
-    return done.returncode
+    return done.returncode or check_imports()
+
+
+def check_imports() -> int:
+    """Against the contracts in pyproject.toml."""
+    script = "from importlinter.cli import lint_imports_command as run; run()"
+    options = ["--no-cache", "--no-logo", str(ROOT / "pyproject.toml")]
+    return subprocess.run([sys.executable, "-c", script, *options], cwd=TREE).returncode
 
 
 if __name__ == "__main__":
