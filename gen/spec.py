@@ -125,6 +125,11 @@ class Input(Tensor):
 
 
 @dataclass(frozen=True)
+class State(Input):
+    """A tensor that kernels read and change in place, with any strides."""
+
+
+@dataclass(frozen=True)
 class Output(Tensor):
     """A contiguous tensor that kernels write whole.
 
