@@ -118,10 +118,24 @@ class Input(Tensor):
 
     `layouts` names orders of its dimensions in memory, outermost first; one that is
     left out is broadcast. `aligned` is whether entries assume 16 bytes by default.
+    `label` is what errors call it, if callers know it by another name.
     """
 
     layouts: Mapping[str, str] = field(default_factory=dict)
     aligned: bool = True
+    label: str | None = None
+
+
+@dataclass(frozen=True)
+class Indices(Input):
+    """Integers in one dimension, which count along the size `into`."""
+
+    into: str = field(kw_only=True)
+
+
+@dataclass(frozen=True)
+class Offsets(Indices):
+    """Where runs start and end along a size: they never decrease, nor exceed it."""
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from kernfit.config.variants import Variant
 from kernfit.emit.formatting import formatted
 from kernfit.family.loading import Source
-from kernfit.spec import Derived, Given, Input, Output, Rule, Size, Tensor
+from kernfit.spec import Derived, Given, Input, Offsets, Output, Rule, Size, Tensor
 from kernfit.specialize.nodes import expression
 from kernfit.templates._shared.arithmetic import ITEMSIZES
 from kernfit.templates._shared.assumptions import Loose
@@ -26,7 +26,7 @@ def render_table(
         return f"{{{''.join(items)}}}"
 
     def operands(tensors: Sequence[Tensor]) -> str:
-        return f"[{''.join(f'Operand{it.name, it.dims, it.dtype, it.when},' for it in tensors)}]"
+        return f"[{''.join(f'{_operand(it)},' for it in tensors)}]"
 
     signature = (
         f"inputs={operands(family.all(Input))}, outputs={operands(family.all(Output))},"
@@ -38,6 +38,8 @@ def render_table(
     if given := family.all(Given):
         signature += f"given={operands(given)},"
         signature += f"strided={[it.name for it in given if it.strided]},"
+    if offsets := {it.name: it.into for it in family.all(Offsets)}:
+        signature += f"offsets={offsets},"
     kinds = {
         type(it).__name__
         for variant in variants
@@ -67,6 +69,11 @@ def render_table(
         + "".join(f"{it},\n" for it in rows)
         + "]\n"
     )
+
+
+def _operand(tensor: Tensor) -> str:
+    label = [tensor.label] if isinstance(tensor, Input) and tensor.label else []
+    return f"Operand{tensor.name, tensor.dims, tensor.dtype, tensor.when, *label}"
 
 
 def _row(variant: Variant, tuned: Mapping[str, str] | None) -> str:

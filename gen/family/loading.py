@@ -11,6 +11,7 @@ from types import ModuleType
 
 from kernfit import templates
 from kernfit.errors import UserError
+from kernfit.family.conventions import with_conventions
 from kernfit.spec import (
     Backward,
     Declaration,
@@ -19,6 +20,7 @@ from kernfit.spec import (
     Family,
     Flag,
     Given,
+    Indices,
     Input,
     Knob,
     Output,
@@ -103,6 +105,7 @@ def _load(folder: Path) -> Source:
     if not isinstance(gradients, Backward | None):
         raise UserError(f"{path}: expected BACKWARD = kernfit.spec.Backward(...)")
     _check(family, path)
+    family = with_conventions(family)
     backward = None
     if gradients:
         spec = _backward(family, gradients)
@@ -174,6 +177,7 @@ def _check(family: Family, path: Path) -> None:
     }
     for tensor in family.all(Tensor):
         uses = [(Size, dim) for dim in tensor.dims]
+        uses += [(Size, tensor.into)] if isinstance(tensor, Indices) else []
         for kind, name in [*uses, (Dtype, tensor.dtype), (Flag, tensor.when)]:
             fixed = name is None or (kind is Dtype and name in ITEMSIZES)
             if not (

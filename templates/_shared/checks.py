@@ -1,11 +1,11 @@
 """Argument checks that several operations share."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from numbers import Real
 
 import torch
 
-from .signature import Operand, Tensors
+from .signature import Operand, Signature, Tensors
 
 
 def resolved(operands: Sequence[Operand], tensors: Tensors) -> Tensors:
@@ -46,15 +46,28 @@ def flag(name: str, value: object) -> bool:
     return bool(value)
 
 
-def check_offsets(cu_seqlens: torch.Tensor, length: int) -> None:
+def value_checks(
+    signature: Signature,
+) -> list[tuple[int, Callable[..., None], str, str]]:
+    """For `KERNFIT_CHECK`: an input's place, its check, its label and its size."""
+    return [
+        (index, check_offsets, it.label, signature.offsets[it.name])
+        for index, it in enumerate(signature.inputs)
+        if it.name in signature.offsets
+    ]
+
+
+def check_offsets(
+    offsets: torch.Tensor, length: int, label: str = "offsets", size: str = "the length"
+) -> None:
     """Raise on malformed offsets. This waits for the GPU, which a graph cannot do."""
-    if cu_seqlens.is_cuda and torch.cuda.is_current_stream_capturing():
+    if offsets.is_cuda and torch.cuda.is_current_stream_capturing():
         return
     previous = 0
-    for index, offset in enumerate(cu_seqlens.tolist()):
+    for index, offset in enumerate(offsets.tolist()):
         if not previous <= offset <= length:
             raise ValueError(
-                f"cu_seqlens[{index}] is {offset}; expected {previous} to {length}, "
-                "as offsets never decrease and stay within T"
+                f"{label}[{index}] is {offset}; expected {previous} to {length}, "
+                f"as offsets never decrease and stay within {size}"
             )
         previous = offset

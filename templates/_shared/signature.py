@@ -13,8 +13,6 @@ Formula = Callable[[Any], Any]
 
 # 32-bit variants also add a tile or a stretch to a size, hence the second limit.
 MAX_OFFSET, MAX_SIZE = 2**31 - 1, 2**30
-# In a declaration, `initial_state` is the flag that says whether there is one.
-LABELS = {"initial": "initial_state", "initial_z": "initial_state's z"}
 
 
 class Operand(NamedTuple):
@@ -22,11 +20,12 @@ class Operand(NamedTuple):
     dims: tuple[str, ...]
     dtype: str
     when: str | None
+    alias: str | None = None
 
     @property
     def label(self) -> str:
         """Its name for the caller."""
-        return LABELS.get(self.name, self.name)
+        return self.alias or self.name
 
 
 @dataclass
@@ -67,6 +66,7 @@ class Signature:
     rules: Mapping[str, Formula]
     given: Sequence[Operand] = ()  # from the forward pass or from autograd
     strided: Sequence[str] = ()  # those of them that need not be contiguous
+    offsets: Mapping[str, str] = field(default_factory=dict)  # each into a size
 
     def bind(self, arguments: Arguments) -> dict[str, Any]:
         """The axes and derived values of a call. Raises if it is not a valid one."""
@@ -102,7 +102,7 @@ class Signature:
         self, values: Mapping[str, Any], arguments: Arguments
     ) -> list[Result | None]:
         results: list[Result | None] = []
-        for name, dims, dtype, when in self.outputs:
+        for name, dims, dtype, when, _ in self.outputs:
             if when and not values[when]:
                 results.append(None)
                 continue

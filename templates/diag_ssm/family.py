@@ -35,7 +35,9 @@ CALL: list[Declaration] = [
     Input("B", "H N", "coefficients"),
     Input("C", "H N", "coefficients"),
     Input("D", "H", "skip_dtype", "skip", aligned=False),
-    Input("initial", "batch H N", "state_dtype", "initial_state"),
+    Input(
+        "initial", "batch H N", "state_dtype", "initial_state", label="initial_state"
+    ),
 ]
 KNOBS = [
     # States outgrow fp16, and modes that cancel need more than its 11 bits.

@@ -10,6 +10,7 @@ from kernfit.spec import (
     Flag,
     Input,
     Knob,
+    Offsets,
     Output,
     Rule,
     Scalar,
@@ -103,9 +104,11 @@ CALL: list[Declaration] = [
     tokens("q", "K"),
     tokens("k", "K"),
     tokens("v", "V"),
-    Input("initial", "sequences H K V", "float32", "initial_state"),
-    Input("initial_z", "sequences H K", "float32", "has_z0"),
-    Input("cu_seqlens", "edges", "offsets", "packed", aligned=False),
+    Input(
+        "initial", "sequences H K V", "float32", "initial_state", label="initial_state"
+    ),
+    Input("initial_z", "sequences H K", "float32", "has_z0", label="initial_state's z"),
+    Offsets("cu_seqlens", "edges", "offsets", "packed", aligned=False, into="T"),
 ]
 
 FAMILY = Family(

@@ -9,6 +9,7 @@ from kernfit.spec import (
     Flag,
     Input,
     Knob,
+    Offsets,
     Output,
     Rule,
     Size,
@@ -33,7 +34,7 @@ CALL: list[Declaration] = [
     DerivedSize("sequences", "edges - 1 if packed else B"),
     DerivedSize("width", "16 if diagonal_blocks else BT"),
     Input("A", "B T H BT", layouts={"head_first": "B H T BT"}),
-    Input("cu_seqlens", "edges", "offsets", "packed", aligned=False),
+    Offsets("cu_seqlens", "edges", "offsets", "packed", aligned=False, into="T"),
 ]
 PRECISION = Knob("PRECISION", "precision")
 

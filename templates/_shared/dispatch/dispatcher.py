@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from ..assumptions import Facts, broken, complaint
-from ..checks import check_offsets, common_device
+from ..checks import common_device, value_checks
 from ..launch.card import INTERPRETED, Card, card_of
 from ..launch.launcher import Launcher, Results
 from ..launch.plan import DoesNotFit, Plan
@@ -80,8 +80,7 @@ class Dispatcher:
         self.cache: dict[Hashable, Decision] = {}
         self._fingerprints = Fingerprints()
         self._lock = threading.Lock()
-        names = [it.name for it in self.signature.inputs]
-        self._offsets = names.index("cu_seqlens") if "cu_seqlens" in names else None
+        self._checked = value_checks(self.signature)
 
     def __call__(self, tensors: Tensors, options: Hashable) -> tuple[Results, Facts]:
         """The declared outputs in order, with None for those that the call lacks."""
@@ -104,9 +103,9 @@ class Dispatcher:
         elif decision.variant.generic and not forced:
             self._refuse_if_strict(decision.call)
         facts = decision.call.facts
-        if self._offsets and (offsets := tensors[self._offsets]) is not None:
-            if enabled("KERNFIT_CHECK"):
-                check_offsets(offsets, facts["T"])
+        for index, check, label, size in self._checked:
+            if (integers := tensors[index]) is not None and enabled("KERNFIT_CHECK"):
+                check(integers, facts[size], label, size)
         return decision.run(tensors, pointers), facts
 
     def inspect(self, tensors: Tensors, options: Hashable) -> Call:

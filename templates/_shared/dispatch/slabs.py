@@ -71,7 +71,7 @@ def _steps(signature: Signature, facts: Facts, size: str) -> list[int]:
     """For each slot, the bytes from one index of `size` to the next."""
     steps = []
     for operand in (*signature.inputs, *signature.given, *signature.outputs):
-        name, dims, dtype, when = operand
+        name, dims, dtype, when, _ = operand
         if size not in dims or when and not facts[when]:
             steps.append(0)
             continue
@@ -86,7 +86,7 @@ def _steps(signature: Signature, facts: Facts, size: str) -> list[int]:
 def _footprint(plan: Plan, facts: Facts) -> int:
     """The bytes of the inputs and the results. A broadcast dimension adds none."""
     total = sum(math.prod(it.shape) * it.dtype.itemsize for it in plan.results if it)
-    for name, dims, dtype, when in plan.signature.inputs:
+    for name, dims, dtype, when, _ in plan.signature.inputs:
         if not when or facts[when]:
             held = [facts[it] for it in dims if facts.get(f"{name}_stride_{it}")]
             total += math.prod(held) * itemsize(facts.get(dtype, dtype))

@@ -82,7 +82,7 @@ class Plan:
             for name, value in values.items()
         }
         operands = [*signature.inputs, *signature.given, *signature.outputs]
-        for slot, (name, dims, dtype, when) in enumerate(operands):
+        for slot, (name, dims, dtype, when, _) in enumerate(operands):
             element = TORCH_DTYPES[TRITON_DTYPES[values.get(dtype, dtype)]]
             buffer = Buffer(slot, element, values.get(f"{name}_aligned", True))
             named[name] = None if when and not values[when] else buffer
