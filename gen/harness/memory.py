@@ -3,11 +3,11 @@
 import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import torch
-from triton.runtime import interpreter
+
+from kernfit.templates._shared.private_triton import Method, wrap
 
 UNWRITTEN = -1
 
@@ -65,29 +65,29 @@ class Watch:
         """`choose(i)` gives the id of the program that runs i-th, of `total`."""
         self.regions = list(regions)
         self._launch += 1
-        builder = interpreter.interpreter_builder
-        load, store = builder.create_masked_load, builder.create_masked_store
-        set_index, set_grid = builder.set_grid_idx, builder.set_grid_dim
 
-        def start_program(x: int, y: int, z: int) -> None:
+        def set_grid(original: Method, builder: Any, _: int, y: int, z: int) -> None:
+            original(builder, total, y, z)
+
+        def set_program(original: Method, builder: Any, x: int, y: int, z: int) -> None:
             self._program = choose(x)
-            set_index(self._program, y, z)
+            original(builder, self._program, y, z)
 
-        def watched_load(pointers: Any, mask: Any, *rest: Any) -> Any:
+        def load(original: Method, builder: Any, *args: Any) -> Any:
+            pointers, mask, *_ = args
             self._load(pointers, mask)
-            return load(pointers, mask, *rest)
+            return original(builder, *args)
 
-        def watched_store(pointers: Any, value: Any, mask: Any, *rest: Any) -> Any:
+        def store(original: Method, builder: Any, *args: Any) -> Any:
+            pointers, _value, mask, *_ = args
             self._store(pointers, mask)
-            return store(pointers, value, mask, *rest)
+            return original(builder, *args)
 
-        with mock.patch.multiple(
-            builder,
-            create_masked_load=watched_load,
-            create_masked_store=watched_store,
-            set_grid_idx=start_program,
-            set_grid_dim=lambda _, y, z: set_grid(total, y, z),
-        ):
+        with contextlib.ExitStack() as undo:
+            undo.callback(wrap("set grid", set_grid))
+            undo.callback(wrap("set program", set_program))
+            undo.callback(wrap("load", load))
+            undo.callback(wrap("store", store))
             yield
 
     def _locate(

@@ -7,12 +7,10 @@ import tempfile
 from collections.abc import Iterator
 from typing import Any
 
-import triton
-from triton.backends.compiler import GPUTarget
-
 from kernfit.config.targets import TARGETS
 from kernfit.harness.cases import Case, largest_cases, size_cases, typical_case
 from kernfit.harness.jobs import Report
+from kernfit.templates._shared.private_triton import GPUTarget, cuobjdump
 from kernfit.verify.subject import Subject, paths
 from kernfit.verify.values import root_cause
 
@@ -26,7 +24,7 @@ def spilled_bytes(compiled: Any) -> int:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(compiled.asm["cubin"])
         file.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
+        command = [cuobjdump(), "-res-usage", file.name]
         usage = subprocess.run(
             command, capture_output=True, text=True, check=True
         ).stdout

@@ -4,12 +4,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.autograd import forward_ad
 
 from .checks import resolved
 from .dispatch.dispatcher import Dispatcher
 from .dispatch.steering import STEERING
 from .launch.launcher import Results
+from .private_torch import any_autocast, dual_level
 from .pytorch.gradients import Backward, Differentiated
 from .pytorch.library import CustomOps
 from .signature import Arguments, Tensors
@@ -49,7 +49,7 @@ class Operation:
             return steering.intercept(
                 self.forward, self.readable(tensors), (options, False)
             )
-        if _wants_gradients(tensors) or forward_ad._current_level >= 0:
+        if _wants_gradients(tensors) or dual_level() >= 0:
             tensors = self.readable(tensors)
             return list(
                 Differentiated.apply(self.forward, self.backward, options, *tensors)
@@ -77,7 +77,7 @@ def _wants_gradients(tensors: Tensors) -> bool:
 
 def autocast(*tensors: Any) -> Any:
     """The tensors in autocast's dtype where it is on, as for a matrix product."""
-    if not torch._C._is_any_autocast_enabled():
+    if not any_autocast():
         return tensors
 
     def cast(it: Any) -> Any:

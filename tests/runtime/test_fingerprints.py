@@ -60,7 +60,7 @@ def test_a_repeated_call_is_recognized_and_gives_its_own_addresses(monkeypatch):
 
 
 def test_a_guard_that_sees_no_difference_is_not_used(monkeypatch):
-    monkeypatch.setattr(fingerprints, "_guard", lambda *_: lambda *_: True)
+    monkeypatch.setattr(fingerprints, "tensor_guard", lambda *_: lambda *_: True)
     assert not fingerprints._guards_work.__wrapped__()
 
 

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from ..private_torch import lazily_negated, tensor_guard
+
 MOST_OUTLINES = 4096
 MOST_ALIKE = 4  # calls with one outline
 
@@ -59,17 +61,12 @@ class Fingerprints:
         key = frozenset([fingerprint(tensors, extra)[0]])  # which keeps its hash
         plain = all(type(it) in (torch.Tensor, torch.nn.Parameter) for it in present)
         if plain and _guards_work():
-            check = _guard(*present)
+            check = tensor_guard(*present)
             if check(*present):  # not if a tensor is passed twice
                 if len(self._seen) >= MOST_OUTLINES:
                     self._seen.clear()
                 self._seen[outline] = ((check, key), *alike[: MOST_ALIKE - 1])
         return key, pointers
-
-
-def _guard(*tensors: torch.Tensor) -> Check:
-    guards = torch._C._dynamo.guards.TensorGuards
-    return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 @functools.cache
@@ -82,10 +79,10 @@ def _guards_work() -> bool:
             x[:1],
             x.view(torch.int64),
             x.conj(),
-            x._neg_view(),
+            lazily_negated(x),
             x.to("meta"),
         ]
-        check = _guard(x)
+        check = tensor_guard(x)
         return check(x) and not any(map(check, others))
     except (AttributeError, TypeError, RuntimeError):
         return False

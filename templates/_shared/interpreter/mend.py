@@ -2,59 +2,51 @@
 
 As shipped, it does bf16 arithmetic on the raw bits, truncates where a GPU rounds, runs
 every product at full precision, and in 3.6 cannot loop to a run-time bound under
-numpy 2.4. These are private interfaces, tested on Triton 3.6 and 3.9.
+numpy 2.4.
 """
 
 import dataclasses
 import threading
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import triton.language as tl
-from triton.language.semantic import TritonSemantic
-from triton.runtime import interpreter
 
-Builder, Handle = interpreter.InterpreterBuilder, interpreter.TensorHandle
-Method = Callable[..., Any]
+from ..private_triton import Method, add_bf16_constants, replace, seam, wrap
+
+Handle, TOWARD_ZERO = seam("handle"), seam("toward zero")
 
 
 def mend() -> Any:
     """Patch once a process. Returns the lock that all users of the interpreter share."""
-    lock = threading.RLock()
-    if vars(interpreter).setdefault("_kernfit_lock", lock) is lock:
-        _wrap(Builder, _cast, "cast_impl")
-        _wrap(Builder, _float_cast, "create_fp_to_fp")
-        _wrap(Builder, _in_fp32, "binary_op", "unary_op", "ternary_op", "create_fma")
-        _wrap(Builder, _dot, "create_dot")
-        _wrap(interpreter.ReduceScanOpInterface, _reduce, "apply")
-        _wrap(interpreter.ScanOps, _scan, "generic_scan")
-        _wrap(interpreter, _index, "_patch_lang_tensor")
-        _wrap(interpreter, _float_argument, "_implicit_cvt")
+    lock, shared = threading.RLock(), vars(seam("module"))
+    if shared.setdefault("_kernfit_lock", lock) is lock:
+        wrap("cast", _cast)
+        wrap("float cast", _float_cast)
+        for role in ("unary", "binary", "ternary", "fma"):
+            wrap(role, _in_fp32)
+        wrap("dot", _dot)
+        wrap("reduce", _reduce)
+        wrap("scan", _scan)
+        wrap("patch tensor", _index)
+        wrap("argument", _float_argument)
         _patch_once_a_launch()
         _remember_types()
-        Builder.get_bf16 = lambda _, value: _narrow(np.array([value]))
-        builder = interpreter.interpreter_builder
-        precisions = {*builder.options.allowed_dot_input_precisions, "bf16x3"}
-        builder.options = dataclasses.replace(
-            builder.options,
+        add_bf16_constants(lambda value: _narrow(np.array([value])))
+        precisions = {*seam("options").allowed_dot_input_precisions, "bf16x3"}
+        options = dataclasses.replace(
+            seam("options"),
             sanitize_overflow=False,
             allowed_dot_input_precisions=tuple(precisions),
         )
-    return interpreter._kernfit_lock
-
-
-def _wrap(owner: Any, replacement: Method, *names: str) -> None:
-    def around(original: Method) -> Method:
-        return lambda *args, **kwargs: replacement(original, *args, **kwargs)
-
-    for name in names:
-        setattr(owner, name, around(getattr(owner, name)))
+        replace("options", options)
+    return shared["_kernfit_lock"]
 
 
 def _patch_once_a_launch() -> None:
     """Each call of a helper patches the language anew, which is most of its time."""
     patched: dict[tuple[bool, ...], Any] = {}
+    no_patches = seam("patches")
 
     def launch(original: Method, *args: Any, **kwargs: Any) -> Any:
         patched.clear()
@@ -70,10 +62,10 @@ def _patch_once_a_launch() -> None:
         key = tuple(any(it is module for it in visible) for module in (tl, tl.core))
         if key not in patched:
             patched[key] = original(function)
-        return interpreter._LangPatchScope()
+        return no_patches()
 
-    _wrap(interpreter.GridExecutor, launch, "__call__")
-    _wrap(interpreter, patch, "_patch_lang")
+    wrap("launch", launch)
+    wrap("patch language", patch)
 
 
 def _remember_types() -> None:
@@ -115,11 +107,11 @@ def _remember_types() -> None:
                 return semantic.broadcast_impl_value(a, b)
         return original(semantic, a, b, *rest, **more)
 
-    _wrap(tl.block_type, block, "__init__")
-    _wrap(tl.tensor, tensor, "__init__")
-    _wrap(interpreter, array, "_get_np_dtype")
-    _wrap(TritonSemantic, broadcast, "broadcast_impl_value")
-    _wrap(TritonSemantic, promote, "binary_op_type_checking_impl")
+    wrap("new tile type", block)
+    wrap("new tensor", tensor)
+    wrap("numpy dtype", array)
+    wrap("broadcast", broadcast)
+    wrap("promote", promote)
 
 
 def _is_bf16(value: Any) -> bool:
@@ -152,7 +144,7 @@ def _cast(original: Method, builder: Any, value: Any, to: Any) -> Any:
 
 def _float_cast(original: Method, builder: Any, value: Any, to: Any, mode: Any) -> Any:
     types = value.dtype.scalar, to.scalar
-    rounds = mode != interpreter._ir.ROUNDING_MODE.RTZ
+    rounds = mode != TOWARD_ZERO
     if rounds and all(it.primitive_bitwidth > 8 for it in types):
         return builder.cast_impl(value, to)
     return original(builder, value, to, mode)

@@ -4,9 +4,10 @@ import functools
 from dataclasses import dataclass
 
 import torch
-import triton
 
-INTERPRETED = bool(triton.knobs.runtime.interpret)
+from ..private_triton import current_target, interpreting, processors_and_shared_memory
+
+INTERPRETED = interpreting()
 
 
 @dataclass(frozen=True)
@@ -24,12 +25,9 @@ INTERPRETER = Card("interpreter", 8, 99 * 1024)
 def card_of(device: torch.device) -> Card:
     if INTERPRETED or device.type != "cuda":
         return INTERPRETER
-    driver = triton.runtime.driver.active
     with torch.cuda.device(device):
-        target = driver.get_current_target()
-    properties = driver.utils.get_device_properties(device.index)
+        target = current_target()
     return Card(
         f"sm_{target.arch}" if target.backend == "cuda" else str(target.arch),
-        properties["multiprocessor_count"],
-        properties["max_shared_mem"],
+        *processors_and_shared_memory(device.index),
     )

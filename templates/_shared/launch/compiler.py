@@ -4,10 +4,7 @@ import functools
 from collections.abc import Callable, Hashable
 from typing import Any
 
-import triton
-from triton.compiler import ASTSource
-from triton.runtime.jit import mangle_type
-
+from ..private_triton import compile_for, current_target, mangle_type, parameters
 from .plan import Buffer, DoesNotFit, Launch
 from .races import overwrites_an_operand
 
@@ -35,11 +32,12 @@ def specialization(launch: Launch) -> tuple[tuple[str, Any], ...]:
     """
     grains = (16, 8, 4) if launch.fine_grain else (16,)
     found = []
-    for parameter, arg in zip(launch.kernel.params, launch.args, strict=True):
-        is_one = type(arg) is int and arg == 1 and not parameter.do_not_specialize
-        if parameter.is_constexpr or arg is None or is_one:
+    for (constexpr, ones, multiples), arg in zip(
+        parameters(launch.kernel), launch.args, strict=True
+    ):
+        if constexpr or arg is None or (ones and type(arg) is int and arg == 1):
             found.append(("constexpr", arg))
-        elif parameter.do_not_specialize or parameter.do_not_specialize_on_alignment:
+        elif not multiples:
             found.append((mangle_type(arg), 1))
         elif isinstance(arg, Buffer):
             found.append((mangle_type(arg), 16 if arg.aligned else 1))
@@ -54,22 +52,6 @@ def identity(launch: Launch) -> Hashable:
     return id(launch.kernel), *launch.options.items(), specialization(launch)
 
 
-def compile_for(target: Any, kernel: Any, arguments: Any, **options: Any) -> Any:
-    """`arguments` is a launch's specialization. The target need not be present."""
-    signature, constants, attributes = {}, {}, {}
-    for index, (name, (kind, value)) in enumerate(
-        zip(kernel.arg_names, arguments, strict=True)
-    ):
-        signature[name] = kind
-        if kind == "constexpr":
-            constants[name] = value
-        elif value > 1:
-            attributes[index,] = [["tt.divisibility", value]]
-    return triton.compile(
-        ASTSource(kernel, signature, constants, attributes), target, options
-    )
-
-
 def compile_here(launch: Launch, device: int, **options: Any) -> Any:
     """For the current device, which is `device`."""
     arguments = specialization(launch) if launch.fine_grain else ()
@@ -80,5 +62,4 @@ def compile_here(launch: Launch, device: int, **options: Any) -> Any:
 
 @functools.cache
 def _compile_finely(device: int, kernel: Any, arguments: Any, **options: Any) -> Any:
-    target = triton.runtime.driver.active.get_current_target()
-    return compile_for(target, kernel, arguments, **options)
+    return compile_for(current_target(), kernel, arguments, **options)

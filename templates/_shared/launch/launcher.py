@@ -4,9 +4,9 @@ import functools
 from typing import Any
 
 import torch
-import triton
-from triton.runtime.errors import OutOfResources
 
+from ..private_torch import current_device, current_stream
+from ..private_triton import STREAM, OutOfResources, TooManyThreads, load, profiled
 from ..signature import Tensors
 from .card import card_of
 from .compiler import compile_here, fitted
@@ -14,8 +14,6 @@ from .plan import Buffer, DoesNotFit, Launch, Plan
 from .threads import load_ahead
 
 Results = list[torch.Tensor | None]
-HOOKS = triton.knobs.runtime
-OLDEST = triton.__version__.startswith("3.6.")
 
 
 def allocate(plan: Plan, device: torch.device) -> Results:
@@ -43,36 +41,15 @@ class Launcher:
         build = functools.partial(compile_here, launch, self.index)
         compiled = fitted(launch, build, card_of(self.device).shared_memory)
         try:
-            hooked = compiled[launch.programs, 1, 1]  # loads it, and keeps it alive
-        except OutOfResources as problem:
+            run, hooked, head = load(compiled, launch.programs)
+        except (OutOfResources, TooManyThreads) as problem:
             raise DoesNotFit(str(problem)) from problem
-        run, unwrapped = compiled.run, []
-        if isinstance(run, functools.partial):
-            # Triton refuses too many threads once, then leaves a launcher that raises.
-            raise DoesNotFit(
-                f"{compiled.name} needs more threads than the card gives it"
-            )
-        if (
-            OLDEST
-            and getattr(run, "global_scratch_size", 1) == 0 == run.profile_scratch_size
-        ):
-            # Straight to the C function, past a wrapper that would only add these.
-            unwrapped = [run.launch_cooperative_grid, run.launch_pdl, None, None]
-            run = run.launch
-        # The grid, the stream, the kernel, and no hooks.
-        head = [launch.programs, 1, 1, 0, compiled.function, *unwrapped]
-        head += [compiled.packed_metadata, None, None, None]
         addresses = [
             (position, arg.slot, arg.offset)
             for position, arg in enumerate(launch.args, len(head))
             if isinstance(arg, Buffer)
         ]
-        return (
-            run,
-            lambda args: hooked(*args[len(head) :], stream=args[3]),
-            [*head, *launch.args],
-            addresses,
-        )
+        return run, hooked, [*head, *launch.args], addresses
 
     def __call__(self, tensors: Tensors, pointers: list[int]) -> Results:
         """`pointers`, the addresses of the tensors, grows by those of the results."""
@@ -88,7 +65,7 @@ class Launcher:
             pointers.append(workspace.data_ptr())
         else:
             pointers.append(0)
-        if torch._C._cuda_getDevice() == self.index:
+        if current_device() == self.index:
             self.replay(pointers)
         else:
             with torch.cuda.device(device):
@@ -97,16 +74,14 @@ class Launcher:
 
     def replay(self, pointers: list[int]) -> None:
         """Launch on the current stream, given the address of each slot."""
-        stream = torch._C._cuda_getCurrentRawStream(self.index)
-        # Set by profilers, which need Triton's slow path.
-        hook = HOOKS.launch_enter_hook
-        profiled = getattr(hook, "calls", hook)
+        stream = current_stream(self.index)
+        slowly = profiled()
         for run, hooked, template, addresses in self.steps:
             args = template.copy()
-            args[3] = stream
+            args[STREAM] = stream
             for position, slot, offset in addresses:
                 args[position] = pointers[slot] + offset
-            if profiled:
+            if slowly:
                 hooked(args)
             else:
                 run(*args)

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
+from ..private_triton import make_caches
 from .compiler import identity
 from .plan import Launch
 
@@ -25,7 +26,7 @@ def compiler_pool() -> ThreadPoolExecutor:
 def make_shareable(launch: Launch, device: torch.device) -> None:
     """Triton makes these on first use, which two threads must not both try."""
     with torch.cuda.device(device):
-        _ = launch.kernel.cache_key, launch.kernel.device_caches[device.index]
+        make_caches(launch.kernel, device.index)
 
 
 def load_ahead(

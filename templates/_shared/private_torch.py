@@ -1,0 +1,36 @@
+"""Every private name of torch that kernfit uses.
+
+Each call pays for the first four, so they are bound here and not wrapped.
+"""
+
+import functools
+from collections.abc import Callable
+
+import torch
+from torch.autograd import forward_ad
+
+
+def _public_stream(index: int) -> int:
+    return torch.cuda.current_stream(index).cuda_stream
+
+
+# A build of torch without CUDA lacks these two.
+current_device: Callable[[], int] = getattr(
+    torch._C, "_cuda_getDevice", torch.cuda.current_device
+)
+current_stream: Callable[[int], int] = getattr(
+    torch._C, "_cuda_getCurrentRawStream", _public_stream
+)
+any_autocast: Callable[[], bool] = torch._C._is_any_autocast_enabled
+# Negative outside `forward_ad.dual_level`.
+dual_level: Callable[[], int] = functools.partial(getattr, forward_ad, "_current_level")
+
+
+def tensor_guard(*tensors: torch.Tensor) -> Callable[..., bool]:
+    """A check, in C++, that other tensors differ from these in their addresses alone."""
+    guards = torch._C._dynamo.guards.TensorGuards
+    return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+def lazily_negated(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor._neg_view()

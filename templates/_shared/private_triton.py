@@ -1,0 +1,159 @@
+"""Every private name of Triton that kernfit uses, tested on Triton 3.6 and 3.9."""
+
+import functools
+import pkgutil
+from collections.abc import Callable
+from typing import Any
+
+import triton
+from triton.backends.compiler import GPUTarget as GPUTarget
+from triton.compiler import ASTSource
+from triton.runtime.errors import OutOfResources as OutOfResources
+from triton.runtime.jit import mangle_type as mangle_type
+
+Method = Callable[..., Any]
+STREAM = 3  # its place among the arguments of a loaded kernel
+_RUNTIME = triton.knobs.runtime
+_OLDEST = triton.__version__.startswith("3.6.")
+
+
+def interpreting() -> bool:
+    return bool(_RUNTIME.interpret)
+
+
+def profiled() -> Any:
+    """True while a profiler has set hooks, which only Triton's slow path calls."""
+    hook = _RUNTIME.launch_enter_hook
+    return getattr(hook, "calls", hook)
+
+
+def cuobjdump() -> str:
+    return str(triton.knobs.nvidia.cuobjdump.path)
+
+
+def current_target() -> Any:
+    return triton.runtime.driver.active.get_current_target()
+
+
+def processors_and_shared_memory(device: int) -> tuple[int, int]:
+    properties = triton.runtime.driver.active.utils.get_device_properties(device)
+    return properties["multiprocessor_count"], properties["max_shared_mem"]
+
+
+def parameters(kernel: Any) -> list[tuple[bool, bool, bool]]:
+    """For each: is it constexpr, does Triton note a 1, and does it note multiples?"""
+    return [
+        (
+            it.is_constexpr,
+            not it.do_not_specialize,
+            not (it.do_not_specialize or it.do_not_specialize_on_alignment),
+        )
+        for it in kernel.params
+    ]
+
+
+def make_caches(kernel: Any, device: int) -> None:
+    _ = kernel.cache_key, kernel.device_caches[device]
+
+
+def compile_for(target: Any, kernel: Any, arguments: Any, **options: Any) -> Any:
+    """`arguments` is a launch's specialization. The target need not be present."""
+    signature, constants, attributes = {}, {}, {}
+    for index, (name, (kind, value)) in enumerate(
+        zip(kernel.arg_names, arguments, strict=True)
+    ):
+        signature[name] = kind
+        if kind == "constexpr":
+            constants[name] = value
+        elif value > 1:
+            attributes[index,] = [["tt.divisibility", value]]
+    return triton.compile(
+        ASTSource(kernel, signature, constants, attributes), target, options
+    )
+
+
+def load(compiled: Any, programs: int) -> tuple[Method, Method, list[Any]]:
+    """Two ways to launch, and the arguments that come before the kernel's own.
+
+    `run(*arguments)` is quick, and `hooked(arguments)` calls a profiler's hooks. Raises
+    `OutOfResources`, or `TooManyThreads` where Triton would not.
+    """
+    hooked = compiled[programs, 1, 1]  # loads it, and keeps it alive
+    run, unwrapped = compiled.run, []
+    if isinstance(run, functools.partial):
+        # Triton refuses too many threads once, then leaves a launcher that raises.
+        raise TooManyThreads(
+            f"{compiled.name} needs more threads than the card gives it"
+        )
+    if (
+        _OLDEST
+        and getattr(run, "global_scratch_size", 1) == 0 == run.profile_scratch_size
+    ):
+        # Straight to the C function, past a wrapper that would only add these.
+        unwrapped = [run.launch_cooperative_grid, run.launch_pdl, None, None]
+        run = run.launch
+    # The grid, the stream, the kernel, and no hooks.
+    head = [programs, 1, 1, 0, compiled.function, *unwrapped]
+    head += [compiled.packed_metadata, None, None, None]
+    return run, lambda args: hooked(*args[len(head) :], stream=args[STREAM]), head
+
+
+class TooManyThreads(Exception):
+    pass
+
+
+# The interpreter's seams, by role. They are text, as only its own mode may import it.
+_INTERPRETER = "triton.runtime.interpreter:"
+_BUILDER = _INTERPRETER + "InterpreterBuilder."
+_SEMANTIC = "triton.language.semantic:TritonSemantic."
+SEAMS = {
+    "module": _INTERPRETER,
+    "handle": _INTERPRETER + "TensorHandle",
+    "builder class": _INTERPRETER + "InterpreterBuilder",
+    "options": _INTERPRETER + "interpreter_builder.options",
+    "toward zero": _INTERPRETER + "_ir.ROUNDING_MODE.RTZ",
+    "launch": _INTERPRETER + "GridExecutor.__call__",
+    "argument": _INTERPRETER + "_implicit_cvt",
+    "patch language": _INTERPRETER + "_patch_lang",
+    "patch tensor": _INTERPRETER + "_patch_lang_tensor",
+    "patches": _INTERPRETER + "_LangPatchScope",
+    "numpy dtype": _INTERPRETER + "_get_np_dtype",
+    "reduce": _INTERPRETER + "ReduceScanOpInterface.apply",
+    "scan": _INTERPRETER + "ScanOps.generic_scan",
+    "cast": _BUILDER + "cast_impl",
+    "float cast": _BUILDER + "create_fp_to_fp",
+    "unary": _BUILDER + "unary_op",
+    "binary": _BUILDER + "binary_op",
+    "ternary": _BUILDER + "ternary_op",
+    "fma": _BUILDER + "create_fma",
+    "dot": _BUILDER + "create_dot",
+    "load": _BUILDER + "create_masked_load",
+    "store": _BUILDER + "create_masked_store",
+    "set grid": _BUILDER + "set_grid_dim",
+    "set program": _BUILDER + "set_grid_idx",
+    "broadcast": _SEMANTIC + "broadcast_impl_value",
+    "promote": _SEMANTIC + "binary_op_type_checking_impl",
+    "new tile type": "triton.language:block_type.__init__",
+    "new tensor": "triton.language:tensor.__init__",
+}
+
+
+def seam(role: str) -> Any:
+    return pkgutil.resolve_name(SEAMS[role])
+
+
+def replace(role: str, value: Any) -> None:
+    module, _, path = SEAMS[role].partition(":")
+    owner, _, name = path.rpartition(".")
+    setattr(pkgutil.resolve_name(f"{module}:{owner}"), name, value)
+
+
+def wrap(role: str, around: Method) -> Callable[[], None]:
+    """Have `around(original, ...)` called in a seam's place. Returns what undoes that."""
+    original = seam(role)
+    replace(role, lambda *args, **kwargs: around(original, *args, **kwargs))
+    return functools.partial(replace, role, original)
+
+
+def add_bf16_constants(make: Callable[[float], Any]) -> None:
+    seam("builder class").get_bf16 = lambda _, value: make(value)
