@@ -23,7 +23,8 @@ class Size:
 
     `default` is what an entry that does not name it gets. `samples` are the values
     that checks use while it is dynamic, and `typical` is the one that timing uses.
-    `varies` marks a batch or a length, which `capture` never fixes.
+    `varies` marks a batch or a length, which `capture` never fixes. Samples and the
+    typical value are brought within `choices` and `maximum`.
     """
 
     name: str
@@ -34,6 +35,15 @@ class Size:
     varies: bool = False
     choices: tuple[int, ...] = ()
     maximum: int | None = None
+
+    def __post_init__(self) -> None:
+        samples = tuple(dict.fromkeys(map(self._allowed, self.samples)))
+        object.__setattr__(self, "samples", samples)
+        object.__setattr__(self, "typical", self._allowed(self.typical))
+
+    def _allowed(self, size: int) -> int:
+        size = min(size, self.maximum or size)
+        return min(self.choices, key=lambda it: abs(it - size), default=size)
 
 
 @dataclass(frozen=True)
@@ -92,7 +102,10 @@ class Switch:
 
 @dataclass(frozen=True)
 class Rule:
-    """An expression that every valid call satisfies, and what to say otherwise."""
+    """An expression that every valid call satisfies, and what to say otherwise.
+
+    `{axis}` in the message stands for that axis's value. Other braces are text.
+    """
 
     expression: str
     message: str

@@ -8,6 +8,7 @@ from dataclasses import asdict
 from kernfit.bench import measuring
 from kernfit.console import progress, show, table, warn
 from kernfit.harness.cards import describe_card
+from kernfit.harness.cases import sample_cases
 from kernfit.harness.jobs import Job
 from kernfit.harness.workers import Crash, Pool, require_gpu
 from kernfit.processes import cores
@@ -24,6 +25,8 @@ def bench(found: Sequence[Job], as_json: bool) -> bool:
         for it in found
         if it.shard == 0 and it.family not in {j.family for j in jobs}
     ]
+    for job in jobs:
+        sample_cases(job.row().variant)  # refuses here, and not in every worker
     rows: list[measuring.Row] = []
     passed = True
     with Pool(1) as timer, progress("measuring", 2 * len(jobs)) as advance:

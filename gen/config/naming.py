@@ -2,6 +2,7 @@
 
 import hashlib
 import keyword
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,6 +12,7 @@ from kernfit.config.variants import GENERIC, Variant
 from kernfit.templates._shared.assumptions import AtMost, MultipleOf
 
 LONGEST_NAME = 72
+NOT_IN_A_MODULE = re.compile(r"""["'\\/.:*?<>|\x00-\x1f]""")
 
 
 def told_apart(variants: Sequence[Variant]) -> list[Variant]:
@@ -26,7 +28,7 @@ def told_apart(variants: Sequence[Variant]) -> list[Variant]:
 
 
 def module_name(words: list[str]) -> str:
-    name = word("_".join(words))
+    name = word(NOT_IN_A_MODULE.sub("_", "_".join(words)))
     if len(name) > LONGEST_NAME:
         name = f"{name[: LONGEST_NAME - 9].rstrip('_')}_{digest(name)}"
     taken = name in (GENERIC, "table", "op", "nn") or keyword.iskeyword(name)

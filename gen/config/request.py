@@ -20,7 +20,7 @@ from kernfit.family.loading import Source
 from kernfit.spec import DYNAMIC, Axis, Dtype, Flag, Input, Knob, Rule, Size, Value
 from kernfit.specialize.fold import fold
 from kernfit.specialize.nodes import integer, value_of
-from kernfit.templates._shared.assumptions import Assumption, AtMost
+from kernfit.templates._shared.assumptions import Assumption, AtMost, filled
 
 Key = tuple[str, ...]
 
@@ -45,7 +45,7 @@ class Request:
                 axes = {
                     it: self.assumptions.get(it, DYNAMIC) for it in self.family.axes
                 }
-                raise UserError(f"no call can match: {rule.message.format_map(axes)}")
+                raise UserError(f"no call can match: {filled(rule.message, axes)}")
         self.rank = len(self.assumptions)
         inputs = self.family.all(Input)
         given = [it for it in inputs if may_be_given(it, scope)]

@@ -28,12 +28,15 @@ def render_table(
     def operands(tensors: Sequence[Tensor]) -> str:
         return f"[{''.join(f'{_operand(it)},' for it in tensors)}]"
 
+    rules = [
+        f"({it.message!r}, {_formula(it.expression, used)})," for it in family.all(Rule)
+    ]
     signature = (
         f"inputs={operands(family.all(Input))}, outputs={operands(family.all(Output))},"
         f"choices={ {it.name: it.choices for it in family.axes.values() if it.choices} },"
         f"maxima={ {it.name: it.maximum for it in family.all(Size) if it.maximum} },"
         f"derived={formulas({it.name: it.expression for it in family.all(Derived)})},"
-        f"rules={formulas({it.message: it.expression for it in family.all(Rule)})},"
+        f"rules=[{''.join(rules)}],"
     )
     if given := family.all(Given):
         signature += f"given={operands(given)},"

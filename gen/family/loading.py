@@ -170,6 +170,9 @@ def _check(family: Family, path: Path) -> None:
             raise UserError(
                 f"{path}: {text!r} is not a Python expression in quotes"
             ) from None
+    for size in family.all(Size):
+        if not (size.samples or size.choices):
+            raise UserError(f"{path}: {size.name} has no samples")
     if not family.all(Output):
         raise UserError(f"{path}: the family declares no Output")
     derived = {

@@ -1,5 +1,6 @@
 """Chooses calls that satisfy a variant: a value for each axis, and a way to lie in memory."""
 
+import functools
 import itertools
 import random
 from collections.abc import Iterator, Mapping, Sequence
@@ -7,9 +8,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from kernfit.config.variants import Assumptions, Variant
+from kernfit.errors import UserError, at
 from kernfit.spec import Axis, Derived, Dtype, Family, Rule, Scalar, Size, Switch
 from kernfit.templates._shared import arithmetic
-from kernfit.templates._shared.assumptions import AtMost, Loose, MultipleOf
+from kernfit.templates._shared.assumptions import AtMost, Loose, MultipleOf, filled
 
 Values = dict[str, Any]
 STYLES = ("gaps", "dense", "permuted")
@@ -36,7 +38,12 @@ class Case:
 
 def evaluate(expression: str, values: Mapping[str, Any]) -> Any:
     """One of a family's own expressions. No config text reaches here."""
-    return eval(expression, _NAMES, dict(values))
+    return eval(_compiled(expression), _NAMES, dict(values))
+
+
+@functools.cache
+def _compiled(expression: str) -> Any:
+    return compile(expression.strip(), "<family>", "eval")
 
 
 def is_valid(family: Family, values: Mapping[str, Any]) -> bool:
@@ -157,7 +164,24 @@ def typical_case(
                 usual = values.get(axis.default, axis.default)
             wanted = given.get(name, usual)
             values[name] = wanted if wanted in choices else choices[0]
-    return Case(nearest_valid(family, assumptions, values) or values)
+    valid = nearest_valid(family, assumptions, values)
+    if valid is None:
+        raise UserError(
+            f"{_unmet(family, values)}; give the entry a `sample` that does, or the "
+            "family's sizes such `typical` values"
+        )
+    return Case(valid)
+
+
+def why_no_case(family: Family, assumptions: Assumptions) -> str:
+    values = {name: options(it, assumptions)[0] for name, it in family.axes.items()}
+    return f"{_unmet(family, values)}; give the family's sizes `samples` that do"
+
+
+def _unmet(family: Family, values: Values) -> str:
+    rules = [it for it in family.all(Rule) if not evaluate(it.expression, values)]
+    named = (f"`{it.expression}` ({filled(it.message, values)})" for it in rules)
+    return f"no sample meets the rule {' and '.join(named)}"
 
 
 def largest_cases(family: Family, assumptions: Assumptions) -> list[Case]:
@@ -172,6 +196,6 @@ def largest_cases(family: Family, assumptions: Assumptions) -> list[Case]:
 
 def sample_cases(variant: Variant) -> list[Case]:
     family = variant.source.spec
-    return [
-        typical_case(family, variant.assumptions, it) for it in variant.samples or [{}]
-    ]
+    samples = variant.samples or [{}]
+    with at(variant.label):
+        return [typical_case(family, variant.assumptions, it) for it in samples]

@@ -57,7 +57,7 @@ class Job:
     def cases(self) -> list[Case]:
         variant = self.row().variant
         cases = _cases(variant.source, tuple(variant.assumptions.items()))
-        return cases if self.shard is None else [cases[self.shard]]
+        return cases if self.shard is None else cases[self.shard : self.shard + 1]
 
 
 @dataclass
@@ -162,7 +162,7 @@ def find_jobs(
         for row in rows.values():
             job = functools.partial(Job, config_path, out, name, row.variant.name)
             if row.variant.name == GENERIC:
-                jobs += [job(shard=it) for it in range(len(job().cases()))]
+                jobs += [job(shard=it) for it in range(len(job().cases()) or 1)]
             else:
                 jobs.append(job(runs_violations=row is smallest))
             for architecture in {v: k for k, v in reversed(row.tuned.items())}.values():

@@ -1,5 +1,6 @@
 """Does one job, in a process that is set up to interpret or to compile."""
 
+from kernfit.harness.cases import why_no_case
 from kernfit.harness.jobs import Job, Report
 
 
@@ -8,6 +9,9 @@ def check(job: Job) -> Report:
         return Report(
             ["is in no row of its table, so it never runs; run `kernfit gen`"]
         )
+    if not job.cases():
+        variant = job.row().variant
+        return Report([why_no_case(variant.source.spec, variant.assumptions)])
 
     # Imported here, so that a worker's environment is set before Triton reads it.
     from kernfit.verify.subject import Subject

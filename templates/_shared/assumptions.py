@@ -6,6 +6,7 @@ of a dimension of size 1, all about an absent tensor), and satisfies any assumpt
 """
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -67,6 +68,15 @@ def holds(fact: str, assumption: Assumption, facts: Facts) -> bool:
 def broken(assumptions: Mapping[str, Assumption], facts: Facts) -> list[str]:
     """The facts of a call that go against these assumptions."""
     return [fact for fact, it in assumptions.items() if not holds(fact, it, facts)]
+
+
+def filled(message: str, values: Facts) -> str:
+    """A rule's message, with a value for each `{axis}` or `{axis!r}`."""
+    return re.sub(
+        r"\{(\w+)(?:!r)?\}",
+        lambda it: it[0].format_map(values) if it[1] in values else it[0],
+        message,
+    )
 
 
 def complaint(fact: str, assumption: Assumption, facts: Facts) -> str:

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .assumptions import filled
+
 Tensors = Sequence[torch.Tensor | None]
 Formula = Callable[[Any], Any]
 
@@ -63,7 +65,7 @@ class Signature:
     choices: Mapping[str, Sequence[object]]  # of dtypes, flags and some sizes
     maxima: Mapping[str, int]
     derived: Mapping[str, Formula]
-    rules: Mapping[str, Formula]
+    rules: Sequence[tuple[str, Formula]]  # each with its message
     given: Sequence[Operand] = ()  # from the forward pass or from autograd
     strided: Sequence[str] = ()  # those of them that need not be contiguous
     offsets: Mapping[str, str] = field(default_factory=dict)  # each into a size
@@ -84,9 +86,9 @@ class Signature:
                 for name in self._read(operand, tensor, values):
                     source[name] = operand.label
         known = SimpleNamespace(**(self.placeholders() | values))
-        for message, rule in self.rules.items():
+        for message, rule in self.rules:
             if not rule(known):
-                raise ValueError(message.format_map(vars(known)))
+                raise ValueError(filled(message, vars(known)))
         for name, formula in self.derived.items():
             values[name] = vars(known)[name] = formula(known)
         for operand, tensor in present:

@@ -115,7 +115,7 @@ class Warming:
         signature, assumed = self.signature, self.variant.assumptions
         for values in self._values():
             call = SimpleNamespace(**values, **self.extras["scalars"])
-            if not all(rule(call) for rule in signature.rules.values()):
+            if not all(rule(call) for _, rule in signature.rules):
                 continue
             for name, formula in signature.derived.items():
                 setattr(call, name, formula(call))
