@@ -2,6 +2,7 @@
 
 import sys
 from collections import Counter
+from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 from typing import Annotated
@@ -19,6 +20,7 @@ from kernfit.emit import writer
 from kernfit.emit.package import build_package
 from kernfit.errors import UserError
 from kernfit.family.loading import load_families
+from kernfit.files import clear_project
 from kernfit.harness.jobs import find_jobs
 from kernfit.scaffold import command as scaffold
 from kernfit.tune import command as tuning
@@ -96,8 +98,10 @@ def gen(
     out = out or loaded.out
     if out.exists() and not out.is_dir():
         raise UserError(f"{out} is a file; expected a folder for the package")
+    if not check:
+        clear_project(config, loaded.out, out)
     warnings = list(loaded.warnings)
-    differences = writer.compare(build_package(loaded, warnings), out)
+    differences = writer.compare(build_package(replace(loaded, out=out), warnings), out)
     for warning in warnings:
         warn(warning)
     summary = f"{out}: {len(loaded.select())} variants"
@@ -109,11 +113,13 @@ def gen(
             + ("not up to date; run `kernfit gen`" if differences else "up to date")
         )
         raise typer.Exit(bool(differences))
-    writer.apply(differences, out)
+    copies = writer.apply(differences, out)
     for it in differences:
-        if writer.EDITED in it.state:
+        if it.path in copies:
+            how = it.state.removeprefix(f"{writer.ORPHANED} and ")
+            now = "rewritten" if it.text else "removed"
             warn(
-                f"{it.path} was edited by hand, and is now {'rewritten' if it.text else 'removed'}"
+                f"{it.path} was {how}, and is now {now}; a copy is in {copies[it.path]}"
             )
     written = Counter(it.text is not None for it in differences)
     show(f"{summary}; {written[True]} files written, {written[False]} removed")
@@ -184,6 +190,7 @@ def capture(
     config: ConfigPath = DEFAULT,
 ) -> None:
     """Run a script, and add entries cut for the calls that it makes."""
+    clear_project(config)
     raise typer.Exit(not capturing.capture(config, script, arguments or ()))
 
 

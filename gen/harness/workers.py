@@ -18,6 +18,7 @@ from multiprocessing.connection import Connection, wait
 from typing import Any, Self, TypeVar
 
 from kernfit.errors import UserError
+from kernfit.processes import end_with_parent
 
 Job = TypeVar("Job")
 
@@ -28,6 +29,7 @@ class Crash:
 
 
 def _serve(pipe: Connection, interpret: bool) -> None:
+    end_with_parent()
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     os.environ.pop("KERNFIT_STRICT", None)
     os.environ["TRITON_INTERPRET"] = str(int(interpret))

@@ -12,6 +12,7 @@ from kernfit.config.variants import Variant
 from kernfit.console import progress, show, table, warn
 from kernfit.emit import writer
 from kernfit.emit.package import build_package
+from kernfit.files import clear_project
 from kernfit.harness.workers import Pool, require_gpu
 from kernfit.processes import cores
 from kernfit.tune.search import Search
@@ -36,6 +37,7 @@ def tune(
     selected = config.select(families)
     variants = [it for it in selected if it.dispatched and not it.generic]
     require_gpu("tune")
+    clear_project(config.path, config.out)
     if not variants:
         show("nothing to tune: the config requests no specialized variant")
         return True
