@@ -22,6 +22,7 @@ from kernfit.config.variants import (
 )
 from kernfit.errors import UserError, at, quoted
 from kernfit.family.loading import Source, load_families
+from kernfit.family.modules import with_dependencies
 
 FORMAT = 1
 MOST_VARIANTS = 10_000
@@ -106,6 +107,7 @@ def parse_config(text: str, path: Path) -> Config:
         wanted = _names(settings, "families", list(families), list(families))
         targets = _names(settings, "targets", list(TARGETS), ["sm_90"])
         out = _out(settings.get("out", "generated"), path.parent)
+    wanted = with_dependencies(wanted, families)
     for entry in entries:
         if entry.source.name not in wanted:
             raise UserError(f"{entry.place}: `families` leaves {entry.source.name} out")

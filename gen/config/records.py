@@ -4,9 +4,9 @@ import functools
 import hashlib
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from kernfit.config.variants import Variant
 from kernfit.errors import UserError, quoted
@@ -19,8 +19,18 @@ FORMAT = 1
 Records = dict[str, dict[str, Any]]  # by variant
 
 
+class Measured(NamedTuple):
+    """A record that says which kernels it was measured on."""
+
+    path: Path
+    architecture: str
+    variant: str
+    digest: str
+
+
 @functools.cache
 def template_hash(source: Source) -> str:
+    """Of all templates within a family's reach. No record is judged by it."""
     digest = hashlib.sha256()
     for path in [source.folder / "family.py", *template_files(source.folder)]:
         digest.update(path.read_text("utf-8-sig").encode())
@@ -74,32 +84,48 @@ def usable_knobs(variant: Variant, record: Mapping[str, Any]) -> dict[str, Value
 def tuned_knobs(
     project: Path, source: Source, variants: Mapping[str, Variant], warnings: list[str]
 ) -> dict[str, dict[str, dict[str, Value]]]:
-    """By variant and architecture. A stale record is warned of, and still applies."""
+    """By variant and architecture. A stale record still applies."""
     found: dict[str, dict[str, dict[str, Value]]] = {}
+    for path, variant, record in _applying(project, source, variants):
+        knobs = usable_knobs(variant, record)
+        if lost := record["knobs"].keys() - knobs.keys() - variant.knobs.keys():
+            warnings.append(
+                f"{path}: {variant.name}: ignoring {quoted(sorted(lost))}, "
+                "not valid as knobs"
+            )
+        if knobs:
+            found.setdefault(variant.name, {})[path.parent.name] = knobs
+    return found
+
+
+def measured_kernels(
+    project: Path, source: Source, variants: Sequence[Variant]
+) -> list[Measured]:
+    """A record without "kernels" does not say, and so is never stale."""
+    named = {it.name: it for it in variants}
+    return [
+        Measured(path, path.parent.name, variant.name, record["kernels"])
+        for path, variant, record in _applying(project, source, named)
+        if "kernels" in record
+    ]
+
+
+def stale_warning(path: Path, variants: Sequence[str]) -> str:
+    return (
+        f"{path}: stale for {', '.join(variants)}: the kernels have changed since they "
+        "were timed. The knobs still apply; `kernfit tune` renews them"
+    )
+
+
+def _applying(
+    project: Path, source: Source, variants: Mapping[str, Variant]
+) -> Iterator[tuple[Path, Variant, dict[str, Any]]]:
+    """The records of these variants, for every architecture."""
     for path in sorted(project.glob(f"tuning/*/{source.name}.json")):
-        architecture = path.parent.name
-        if not re.fullmatch(r"sm_[0-9]+|gfx[0-9a-f]+", architecture):
+        if not re.fullmatch(r"sm_[0-9]+|gfx[0-9a-f]+", path.parent.name):
             raise UserError(
                 f"{path.parent}: expected an architecture's name, such as sm_90"
             )
-        stale = []
         for name, record in read_records(path).items():
             if name in variants and not variants[name].generic:
-                knobs = usable_knobs(variants[name], record)
-                lost = (
-                    record["knobs"].keys() - knobs.keys() - variants[name].knobs.keys()
-                )
-                if lost:
-                    warnings.append(
-                        f"{path}: {name}: ignoring {quoted(sorted(lost))}, not valid as knobs"
-                    )
-                if record.get("template") != template_hash(source):
-                    stale.append(name)
-                if knobs:
-                    found.setdefault(name, {})[architecture] = knobs
-        if stale:
-            warnings.append(
-                f"{path}: stale for {', '.join(stale)}: the template has changed. "
-                "They still apply; `kernfit tune` renews them"
-            )
-    return found
+                yield path, variants[name], record

@@ -3,13 +3,15 @@
 import ast
 import gc
 import multiprocessing
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
 from kernfit.config.reader import Config
-from kernfit.config.records import tuned_knobs
+from kernfit.config.records import measured_kernels, stale_warning, tuned_knobs
+from kernfit.emit.copies import family_files, runtime_files
+from kernfit.emit.digests import kernels_digest
 from kernfit.emit.entry_point import SURFACE, missing_op
 from kernfit.emit.formatting import formatted
 from kernfit.emit.render import render_variant
@@ -17,30 +19,28 @@ from kernfit.emit.samples import render_samples
 from kernfit.emit.table import render_table
 from kernfit.errors import UserError
 from kernfit.family import jinja
-from kernfit.family.loading import SHARED, Source
-from kernfit.moved import RUNTIME
-from kernfit.processes import cores
+from kernfit.family.loading import Source
+from kernfit.family.modules import copied_modules
+from kernfit.moved import found_in
+from kernfit.processes import cores, end_with_parent
 
-NOT_COPIED = ("__init__.py", "family.py", "reference.py")
 Job = Callable[[], str]
+Tuned = dict[str, dict[str, str]]  # a module's name, by variant and architecture
 
 _jobs: Sequence[Job] = ()
 
 
 def build_package(config: Config, warnings: list[str]) -> dict[str, str]:
     """Text by relative path, such that a file comes after those it refers to."""
-    files = {
-        it.relative_to(SHARED.parent).as_posix(): _copy(it)
-        for it in sorted(SHARED.rglob("*.py"))
-    }
+    files = runtime_files()
     jobs: dict[str, Job] = {}
+    tuned_modules: dict[Source, Tuned] = {}
     for source, variants in config.variants.items():
         files[f"{source.name}/__init__.py"] = f'"""Kernels for {source.name}."""\n'
-        files |= {f"{source.name}/{it.name}": _copy(it) for it in _modules(source)}
-        files |= missing_op(source) | _forwarders(source)
+        files |= family_files(source, config) | missing_op(source)
         named = {it.name: it for it in variants}
         tuned = tuned_knobs(config.path.parent, source, named, warnings)
-        modules: dict[str, dict[str, str]] = {}
+        modules = tuned_modules[source] = {}
         for name, variant in named.items():
             jobs[f"{source.name}/{name}.py"] = partial(render_variant, variant)
             shared: dict[str, str] = {}  # cards with the same knobs share a file
@@ -57,40 +57,27 @@ def build_package(config: Config, warnings: list[str]) -> dict[str, str]:
     jobs |= _surface([it for it in config.variants if not it.is_backward])
     for path in sorted(files.keys() & jobs.keys()):
         raise UserError(f"a family's own file has the name of a generated one: {path}")
-    return files | dict(zip(jobs, _in_parallel(list(jobs.values())), strict=True))
+    files |= zip(jobs, _in_parallel(list(jobs.values())), strict=True)
+    warnings += _stale_records(config, tuned_modules, files)
+    return files
 
 
-def _copy(path: Path) -> str:
-    """A broken module must not replace one that works."""
-    try:
-        text = path.read_text("utf-8-sig")
-        ast.parse(text)
-    except SyntaxError as problem:
-        raise UserError(f"{path}:{problem.lineno}: {problem.msg}") from None
-    except UnicodeDecodeError:
-        raise UserError(f"{path}: not UTF-8; save the file as UTF-8") from None
-    return text
-
-
-def _modules(source: Source) -> list[Path]:
-    files = [] if source.is_backward else sorted(source.folder.glob("*.py"))
-    return [it for it in files if it.name not in NOT_COPIED]
-
-
-def _forwarders(source: Source) -> dict[str, str]:
-    """Modules of the runtime under their first names, if a family imports them so."""
-    wanted = set()
-    for path in _modules(source):
-        for node in ast.walk(ast.parse(path.read_bytes())):
-            match node:
-                case ast.ImportFrom("_shared", names, 2):
-                    wanted |= {it.name for it in names}
-                case ast.ImportFrom(str(module), _, 2) if module.startswith("_shared."):
-                    wanted.add(module.removeprefix("_shared."))
-    return {
-        f"_shared/{it}.py": f"from .{RUNTIME[it]}.{it} import *  # noqa: F403\n"
-        for it in sorted(wanted & RUNTIME.keys())
-    }
+def _stale_records(
+    config: Config, tuned: Mapping[Source, Tuned], files: Mapping[str, str]
+) -> list[str]:
+    """Warnings of records that were measured on other kernels than these files hold."""
+    records, jobs = [], []
+    for source, variants in config.variants.items():
+        for it in measured_kernels(config.path.parent, source, variants):
+            twin = tuned[source].get(it.variant, {}).get(it.architecture)
+            texts = [files[f"{source.name}/{m}.py"] for m in (it.variant, twin) if m]
+            records.append(it)
+            jobs.append(partial(kernels_digest, *texts))
+    stale: dict[Path, list[str]] = {}
+    for it, digest in zip(records, _in_parallel(jobs), strict=True):
+        if digest != it.digest:
+            stale.setdefault(it.path, []).append(it.variant)
+    return [stale_warning(*it) for it in stale.items()]
 
 
 def _exports(path: Path) -> list[str]:
@@ -105,7 +92,7 @@ def _surface(sources: Sequence[Source]) -> dict[str, Job]:
     """`ops`, `nn` and `compat`: what the families offer, gathered."""
     gathered: dict[str, dict[str, list[str]]] = {"nn": {}}
     for source in sources:
-        for path in _modules(source):
+        for path in copied_modules(source):
             if path.stem == "nn" or path.stem.startswith("compat_"):
                 module = path.stem.replace("_", "/", 1)
                 gathered.setdefault(module, {})[f"{source.name}.{path.stem}"] = (
@@ -128,6 +115,7 @@ def _surface(sources: Sequence[Source]) -> dict[str, Job]:
 
 
 def _start() -> None:
+    end_with_parent()
     gc.freeze()
     gc.set_threshold(50_000)  # syntax trees are many small objects, and no cycles
 
@@ -147,3 +135,6 @@ def _in_parallel(jobs: Sequence[Job]) -> list[str]:
         return list(pool.map(_run, range(len(jobs)), chunksize=3))
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+__getattr__ = found_in("kernfit.family.modules")

@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,10 +10,13 @@ from typing import Any
 from kernfit.config import records
 from kernfit.config.reader import Config
 from kernfit.config.variants import Variant
+from kernfit.emit.digests import kernels_digest
+from kernfit.emit.render import render_variant
 from kernfit.errors import UserError
 from kernfit.harness.cards import describe_card
 from kernfit.harness.cases import sample_cases
 from kernfit.harness.workers import Crash, Pool
+from kernfit.spec import Value
 from kernfit.tune import candidates
 from kernfit.tune.candidates import Candidate, Measurement
 from kernfit.tune.search import Knobs, Search, is_better
@@ -43,11 +46,18 @@ class Tuner:
         self.card: dict[str, Any] = card
         self.slowness = max(1, 16 / self.compilers.size)
         self.pace = FIRST_PACE * self.slowness
+        self._modules: dict[tuple[str, Knobs], str] = {}
 
     def record(self, variant: Variant) -> dict[str, Any]:
-        """The variant's record, unless the template or the samples have changed."""
+        """The variant's record, if it is known to be of these kernels and samples."""
         record = self._stored(variant)
-        return record if _subject(variant).items() <= record.items() else {}
+        if "kernels" not in record or record.get("samples") != _samples(variant):
+            return {}
+        try:
+            digest = self._digest(variant, records.usable_knobs(variant, record))
+        except UserError:
+            return {}  # its knobs no longer render, and a search replaces them
+        return record if record["kernels"] == digest else {}
 
     def start(self, variant: Variant) -> Search:
         knobs = records.usable_knobs(variant, self._stored(variant))
@@ -80,6 +90,14 @@ class Tuner:
     def _stored(self, variant: Variant) -> dict[str, Any]:
         stored = records.read_records(self._path(variant))
         return stored.get(variant.name, {"knobs": {}})
+
+    def _digest(self, variant: Variant, knobs: Mapping[str, Value]) -> str:
+        """Of the modules that `gen` writes for a record with these knobs."""
+        keys = [(variant.label, it) for it in ((), tuple(sorted(knobs.items())))]
+        for key in keys:
+            if key not in self._modules:
+                self._modules[key] = render_variant(variant, dict(key[1]))
+        return kernels_digest(*(self._modules[it] for it in dict.fromkeys(keys)))
 
     def _map(
         self, pool: Pool, function: Callable[[Candidate], Any], work: Work
@@ -142,7 +160,9 @@ class Tuner:
         best, untuned = search.results[search.best], search.results[()]
         if best.problem:
             return
-        record = _subject(search.variant) | {
+        record = {
+            "kernels": self._digest(search.variant, dict(search.best)),
+            "samples": _samples(search.variant),
             "card": self.card["card"],
             "triton": self.card["triton"],
             "knobs": dict(search.best),
@@ -158,10 +178,8 @@ def _discarded(why: Crash | str) -> Measurement:
     return Measurement(problem=why.reason if isinstance(why, Crash) else why)
 
 
-def _subject(variant: Variant) -> dict[str, Any]:
-    """The part of a record that says what was tuned."""
-    samples = [
+def _samples(variant: Variant) -> list[str]:
+    return [
         it.describe(variant.assumptions).removesuffix("dense").rstrip(", ")
         for it in sample_cases(variant)
     ]
-    return {"template": records.template_hash(variant.source), "samples": samples}

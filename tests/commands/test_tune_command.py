@@ -98,11 +98,11 @@ def by_warps(times):
     return measure
 
 
-def test_the_winner_is_recorded_and_gen_bakes_it_in(workers):
+def test_the_winner_is_recorded_and_gen_bakes_it_in(workers, capsys):
     workers.measure = by_warps({2: 80})
     assert workers.tune() == 0
     record = workers.records[NAME]
-    assert len(record.pop("template")) == 16 and record.pop("samples")
+    assert len(record.pop("kernels")) == 16 and record.pop("samples")
     assert record == {
         "card": "A card",
         "triton": "3.6.0",
@@ -113,6 +113,7 @@ def test_the_winner_is_recorded_and_gen_bakes_it_in(workers):
         "finished": True,
     }
     assert kernfit("gen", "--config", workers.folder / "kernels.toml") == 0
+    assert "stale" not in capsys.readouterr().err
     module = workers.folder / "generated" / "mul_sum" / f"{NAME}__sm_90.py"
     assert "num_warps=2" in module.read_text()
 
@@ -174,8 +175,18 @@ def test_a_finished_search_is_repeated_only_if_asked_or_stale(workers):
     before = workers.path.read_text()
     assert workers.tune() == 0 and not workers.timed
     assert workers.tune("--again") == 0 and workers.timed
-    workers.path.write_text(before.replace(workers.records[NAME]["template"], "old"))
+    workers.path.write_text(before.replace(workers.records[NAME]["kernels"], "old"))
     assert workers.tune() == 0 and workers.timed
+    assert workers.path.read_text() == before
+
+
+def test_a_record_that_names_no_kernels_is_resumed_and_renewed(workers):
+    workers.measure = by_warps({2: 80})
+    workers.tune()
+    before = workers.path.read_text()
+    workers.path.write_text(before.replace('"kernels"', '"template"'))
+    assert workers.tune() == 0
+    assert [it.knobs for it in workers.timed[:2]].count((("WARPS", 2),)) == 1
     assert workers.path.read_text() == before
 
 
