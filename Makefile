@@ -40,7 +40,8 @@ test-gpu: gpu  ## Run the tests on a GPU, and fail without one
 
 test-newest: $(DEV) $(NEWEST)/triton  ## A shorter run on the newest supported Triton
 	$(ON_NEWEST) $(PYTHON) -c 'import triton; assert triton.__version__ == "$(NEWEST_TRITON)"'
-	$(ON_NEWEST) $(PYTEST) tests/runtime/test_private_names.py tests/families/test_cases.py
+	$(ON_NEWEST) $(PYTEST) tests/runtime/test_private_names.py tests/runtime/test_interpreter.py \
+		tests/families/test_cases.py
 	$(ON_NEWEST) $(KERNFIT) verify mul_sum
 	$(ON_NEWEST) $(KERNFIT) verify --compile-only --target sm_90 --every 12
 

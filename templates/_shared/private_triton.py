@@ -8,6 +8,7 @@ from typing import Any
 import triton
 from triton.backends.compiler import GPUTarget as GPUTarget
 from triton.compiler import ASTSource
+from triton.compiler.code_generator import CodeGenerator
 from triton.runtime.errors import OutOfResources as OutOfResources
 from triton.runtime.jit import mangle_type as mangle_type
 
@@ -15,6 +16,8 @@ Method = Callable[..., Any]
 STREAM = 3  # its place among the arguments of a loaded kernel
 _RUNTIME = triton.knobs.runtime
 _OLDEST = triton.__version__.startswith("3.6.")
+# Triton 3.6 makes a tensor of a constant that a function returns, and 3.9 does not.
+RETURNS_CONSTANTS = hasattr(CodeGenerator, "decide_return_type")
 
 
 def interpreting() -> bool:
@@ -113,6 +116,9 @@ SEAMS = {
     "options": _INTERPRETER + "interpreter_builder.options",
     "toward zero": _INTERPRETER + "_ir.ROUNDING_MODE.RTZ",
     "launch": _INTERPRETER + "GridExecutor.__call__",
+    "semantic": _INTERPRETER + "interpreter_semantic",
+    "rewriter": _INTERPRETER + "FunctionRewriter.ast_transformer",
+    "run": _INTERPRETER + "InterpretedFunction.run",
     "argument": _INTERPRETER + "_implicit_cvt",
     "patch language": _INTERPRETER + "_patch_lang",
     "patch tensor": _INTERPRETER + "_patch_lang_tensor",
@@ -126,6 +132,7 @@ SEAMS = {
     "binary": _BUILDER + "binary_op",
     "ternary": _BUILDER + "ternary_op",
     "fma": _BUILDER + "create_fma",
+    "all ones": _BUILDER + "get_all_ones_value",
     "dot": _BUILDER + "create_dot",
     "load": _BUILDER + "create_masked_load",
     "store": _BUILDER + "create_masked_store",
@@ -153,6 +160,12 @@ def wrap(role: str, around: Method) -> Callable[[], None]:
     original = seam(role)
     replace(role, lambda *args, **kwargs: around(original, *args, **kwargs))
     return functools.partial(replace, role, original)
+
+
+def unspecialized(interpreted: Any) -> set[str]:
+    """The parameters that an interpreted kernel lists in `do_not_specialize`."""
+    listed = interpreted.kwargs["do_not_specialize"] or ()
+    return {interpreted.arg_names[it] if type(it) is int else it for it in listed}
 
 
 def add_bf16_constants(make: Callable[[float], Any]) -> None:

@@ -100,7 +100,7 @@ def test_output_imports_only_torch_triton_and_itself():
     # numpy comes with Triton's interpreter, and only what mends that may use it.
     for path in (ROOT / "generated").rglob("*.py"):
         allowed = {*sys.stdlib_module_names, "torch", "triton"}
-        allowed |= {"numpy"} if path.stem in ("mend", "interpreted") else set()
+        allowed |= {"numpy"} if path.parent.name == "interpreter" else set()
         depth = len(path.relative_to(ROOT / "generated").parts)
         for node in ast.walk(ast.parse(path.read_bytes())):
             match node:

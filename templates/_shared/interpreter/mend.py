@@ -13,6 +13,8 @@ import numpy as np
 import triton.language as tl
 
 from ..private_triton import Method, add_bf16_constants, replace, seam, wrap
+from .language import mend_language
+from .shortcuts import take_shortcuts
 
 Handle, TOWARD_ZERO = seam("handle"), seam("toward zero")
 
@@ -25,13 +27,13 @@ def mend() -> Any:
         wrap("float cast", _float_cast)
         for role in ("unary", "binary", "ternary", "fma"):
             wrap(role, _in_fp32)
+        wrap("binary", _one_bit)
+        wrap("all ones", _all_ones)
         wrap("dot", _dot)
         wrap("reduce", _reduce)
         wrap("scan", _scan)
         wrap("patch tensor", _index)
-        wrap("argument", _float_argument)
-        _patch_once_a_launch()
-        _remember_types()
+        take_shortcuts()
         add_bf16_constants(lambda value: _narrow(np.array([value])))
         precisions = {*seam("options").allowed_dot_input_precisions, "bf16x3"}
         options = dataclasses.replace(
@@ -40,78 +42,8 @@ def mend() -> Any:
             allowed_dot_input_precisions=tuple(precisions),
         )
         replace("options", options)
+    mend_language()
     return shared["_kernfit_lock"]
-
-
-def _patch_once_a_launch() -> None:
-    """Each call of a helper patches the language anew, which is most of its time."""
-    patched: dict[tuple[bool, ...], Any] = {}
-    no_patches = seam("patches")
-
-    def launch(original: Method, *args: Any, **kwargs: Any) -> Any:
-        patched.clear()
-        try:
-            return original(*args, **kwargs)
-        finally:
-            for scope in reversed(patched.values()):
-                scope.restore()
-            patched.clear()
-
-    def patch(original: Method, function: Any) -> Any:
-        visible = function.__globals__.values()
-        key = tuple(any(it is module for it in visible) for module in (tl, tl.core))
-        if key not in patched:
-            patched[key] = original(function)
-        return no_patches()
-
-    wrap("launch", launch)
-    wrap("patch language", patch)
-
-
-def _remember_types() -> None:
-    """Most of an operation's time goes into describing the same few tile types anew."""
-    blocks: dict[Any, dict[str, Any]] = {}
-    tensors: dict[str, dict[str, Any]] = {}
-    arrays: dict[str, Any] = {}
-
-    def block(original: Method, self: Any, element_ty: Any, shape: Any) -> None:
-        dims = tuple([getattr(it, "value", it) for it in shape])
-        key = element_ty.name, dims
-        if key not in blocks:
-            original(self, element_ty, shape)
-            blocks[key] = vars(self) | {"_dims": dims}
-        vars(self).update(blocks[key], element_ty=element_ty)
-
-    def tensor(original: Method, self: Any, handle: Any, type: Any) -> None:
-        if type.name not in tensors:
-            original(self, None, type)
-            tensors[type.name] = dict(vars(self))
-        vars(self).update(tensors[type.name], handle=handle, type=type)
-        self.dtype = type.scalar
-
-    def array(original: Method, type: Any) -> Any:
-        if type.name not in arrays:
-            arrays[type.name] = original(type)
-        return arrays[type.name]
-
-    def broadcast(original: Method, semantic: Any, a: Any, b: Any) -> Any:
-        if getattr(a.type, "_dims", 0) == getattr(b.type, "_dims", 1):
-            return a, b
-        return original(semantic, a, b)
-
-    def promote(
-        original: Method, semantic: Any, a: Any, b: Any, *rest: Any, **more: Any
-    ) -> Any:
-        if type(a) is type(b) is tl.tensor and a.dtype.name == b.dtype.name:
-            if a.dtype.name in ("fp32", "int32", "int64"):
-                return semantic.broadcast_impl_value(a, b)
-        return original(semantic, a, b, *rest, **more)
-
-    wrap("new tile type", block)
-    wrap("new tensor", tensor)
-    wrap("numpy dtype", array)
-    wrap("broadcast", broadcast)
-    wrap("promote", promote)
 
 
 def _is_bf16(value: Any) -> bool:
@@ -159,6 +91,17 @@ def _in_fp32(original: Method, builder: Any, *args: Any) -> Any:
     return Handle(data, tl.int1) if data.dtype == bool else _narrow(data)
 
 
+def _one_bit(original: Method, builder: Any, a: Any, b: Any, op: Any) -> Any:
+    """A sum of two booleans wraps around."""
+    wraps = (op is np.add or op is np.subtract) and a.data.dtype == bool
+    return original(builder, a, b, np.not_equal if wraps else op)
+
+
+def _all_ones(_: Method, builder: Any, type: Any) -> Any:
+    """The original converts -1, which numpy refuses for an unsigned type."""
+    return Handle(~np.zeros(1, seam("numpy dtype")(type)), type.scalar)
+
+
 def _dot(
     original: Method, builder: Any, a: Any, b: Any, total: Any, mode: Any, *rest: Any
 ) -> Any:
@@ -202,9 +145,3 @@ def _scan(_: Method, scan: Any, operands: Any) -> Any:
 def _index(original: Method, tensor: Any, scope: Any) -> None:
     original(tensor, scope)
     scope.set_attr(tensor, "__index__", lambda it: int(it.handle.data.item()))
-
-
-def _float_argument(original: Method, arg: Any) -> Any:
-    if isinstance(arg, float):
-        return tl.tensor(Handle(np.array([arg], np.float32), tl.float32), tl.float32)
-    return original(arg)
