@@ -1,0 +1,21 @@
+from torch import Tensor
+
+from .._shared import card, steering
+from .._shared.launcher import Launcher
+from .._shared.operation import Operation
+from .._shared.plan import DoesNotFit
+from .._shared.signature import Arguments
+
+RUNTIME = card.card_of, steering.force, Launcher, DoesNotFit
+
+
+def gram(x: Tensor, w: Tensor, cu_seqlens: Tensor) -> Tensor:
+    (y,) = OPERATION((x, w, cu_seqlens), ())
+    return y
+
+
+def describe(x: Tensor, w: Tensor, cu_seqlens: Tensor) -> Arguments:
+    return Arguments([x, w, cu_seqlens], {})
+
+
+OPERATION = Operation(__package__, describe)
