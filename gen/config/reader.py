@@ -11,7 +11,7 @@ from typing import Any
 
 from kernfit.config.entries import Entry
 from kernfit.config.naming import told_apart
-from kernfit.config.spelling import lookup, named, whole, word
+from kernfit.config.spelling import conflict_hint, lookup, named, whole, word
 from kernfit.config.targets import TARGETS
 from kernfit.config.variants import (
     GENERIC,
@@ -135,7 +135,7 @@ def _document(text: str, path: Path) -> dict[str, Any]:
         if not match:
             raise UserError(f"{path}: not valid TOML: {problem}") from None
         line = text.split("\n")[int(match[1]) - 1].strip(" \t")
-        hint = ""
+        hint = conflict_hint(text)
         if "\N{NO-BREAK SPACE}" in line:
             hint = "; replace the no-break space with a plain one"
         elif str(problem).startswith("Invalid value"):

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from kernfit.config.spelling import conflict_hint
 from kernfit.config.variants import Variant
 from kernfit.errors import UserError, quoted
 from kernfit.family.jinja import template_files
@@ -44,10 +45,12 @@ def path_of(project: Path, architecture: str, source: Source) -> Path:
 def read_records(path: Path) -> Records:
     if not path.exists():
         return {}
+    data = path.read_bytes()
     try:
-        document = json.loads(path.read_bytes())
-    except ValueError as problem:
-        raise UserError(f"{path}: not valid JSON: {problem}") from None
+        document = json.loads(data)
+    except (ValueError, RecursionError) as problem:
+        hint = conflict_hint(data.decode(errors="replace"))
+        raise UserError(f"{path}: not valid JSON: {problem}{hint}") from None
     version = document.get("format") if isinstance(document, dict) else None
     if version != FORMAT:
         raise UserError(
@@ -77,8 +80,13 @@ def usable_knobs(variant: Variant, record: Mapping[str, Any]) -> dict[str, Value
         for knob in variant.source.spec.all(Knob)
         for choice in knob.choices
         if knob.name not in variant.knobs
-        and repr(record["knobs"].get(knob.name, ...)) == repr(choice)
+        and _is_choice(record["knobs"].get(knob.name, ...), choice)
     }
+
+
+def _is_choice(value: object, choice: Value) -> bool:
+    """JSON has one kind of number, so 64.0 is 64. But true is not 1."""
+    return value == choice and isinstance(value, bool) == isinstance(choice, bool)
 
 
 def tuned_knobs(

@@ -70,6 +70,11 @@ def test_a_foreign_file_in_conflict_is_refused_or_left(project, tmp_path):
     assert (project.out / "ops.py").read_bytes() == data
 
 
+def test_a_conflict_in_the_config_is_named(project):
+    project.configure(f"{ONLY}<<<<<<< HEAD\n{ENTRY}=======\n>>>>>>> other\n")
+    assert "resolve the merge conflict that starts on line 2" in project.refusal()
+
+
 def test_every_edit_is_kept_outside_the_package(project):
     plain, jobs = project.variant.read_bytes(), find_jobs(project.config)
     edits = [plain + b"# caf\xe9\r\n", plain + b"# second\n"]

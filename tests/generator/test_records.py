@@ -153,6 +153,12 @@ def test_a_knob_that_is_not_declared_is_warned_of_and_ignored(project, knobs):
     assert contents(project.out) == plain
 
 
+def test_a_whole_number_may_have_a_point(project):
+    record(project, "sm_90", {"WARPS": 2.0})
+    assert project.gen().err == ""
+    assert "num_warps=2)" in module(project, f"{VARIANT}__sm_90")
+
+
 def test_a_record_of_another_variant_is_ignored(project):
     plain = project.generated()
     record(project, "sm_90", {"WARPS": 2}, "../../elsewhere")
@@ -162,7 +168,7 @@ def test_a_record_of_another_variant_is_ignored(project):
 @pytest.mark.parametrize(
     "text, cause",
     [
-        ("<<<<<<< HEAD", "not valid JSON"),
+        ("{\r\n<<<<<<< HEAD\r\n", "the merge conflict that starts on line 2"),
         ("", "not valid JSON"),
         ("[]", "format is None"),
         ('{"format": 2}', "format is 2; this kernfit reads format 1"),
