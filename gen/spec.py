@@ -152,8 +152,19 @@ class Offsets(Indices):
 
 
 @dataclass(frozen=True)
+class Slots(Indices):
+    """Rows along a size. One outside it is padding, which kernels must test for.
+
+    Those that choose rows of a `State` are distinct.
+    """
+
+
+@dataclass(frozen=True)
 class State(Input):
-    """A tensor that kernels read and change in place, with any strides."""
+    """A tensor that kernels read and change in place, with any strides.
+
+    A call that has one has no gradients.
+    """
 
 
 @dataclass(frozen=True)
@@ -210,6 +221,10 @@ class Family:
     @property
     def axes(self) -> dict[str, Axis]:
         return {item.name: item for item in self.declarations if isinstance(item, Axis)}
+
+    def is_integer(self, tensor: Tensor) -> bool:
+        dtype = self.axes.get(tensor.dtype)
+        return str(dtype.choices[0] if dtype else tensor.dtype).startswith("int")
 
 
 @dataclass(frozen=True)

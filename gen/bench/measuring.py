@@ -54,10 +54,17 @@ def measure(job: Job) -> list[Row]:
         generic = time_call(trial.run(GENERIC).runner.replay).microseconds
         outcome = trial.run(job.variant)
         elapsed = time_call(outcome.runner.replay).microseconds
+        if trial.states:
+            outcome = trial.replayed(outcome)
         errors = trial.errors(outcome).values()
         tensors = [
-            it for _, it in leaves([trial.arguments, outcome.results, trial.upstream])
+            it
+            for name, it in leaves([trial.arguments, outcome.results, trial.upstream])
+            if name not in trial.states
         ]
+        # The rows of a pool that the call uses are read and written, and no others.
+        for name, state in trial.states.items():
+            tensors += [state.tensor[trial.changed[name]]] * 2
         moved = sum(
             it.element_size()
             * math.prod(n for n, s in zip(it.shape, it.stride(), strict=True) if s)
@@ -75,7 +82,8 @@ def measure(job: Job) -> list[Row]:
                 moved / elapsed / 1e3,
                 moved / copy_bandwidth() / elapsed,
                 max(error for error, _ in errors),
-                all(error <= allowed for error, allowed in errors),
+                all(error <= allowed for error, allowed in errors)
+                and not trial.strays(outcome),
             )
         )
     return rows

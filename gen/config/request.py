@@ -17,7 +17,18 @@ from kernfit.config.spelling import (
 from kernfit.config.variants import Variant, known_values, may_be_given, parsed
 from kernfit.errors import UserError, at, quoted, suggest
 from kernfit.family.loading import Source
-from kernfit.spec import DYNAMIC, Axis, Dtype, Flag, Input, Knob, Rule, Size, Value
+from kernfit.spec import (
+    DYNAMIC,
+    Axis,
+    Dtype,
+    Flag,
+    Input,
+    Knob,
+    Rule,
+    Size,
+    State,
+    Value,
+)
 from kernfit.specialize.fold import fold
 from kernfit.specialize.nodes import integer, value_of
 from kernfit.templates._shared.assumptions import Assumption, AtMost, filled
@@ -84,6 +95,10 @@ class Request:
         if self._choice(("backward",), (False, True)):
             if not self.source.backward:
                 raise UserError(f"backward: {self.source.name} declares no gradients")
+            for state in self.family.all(State):
+                if value_of(scope.bound.get(state.when or "")) is True:
+                    name = state.label or state.name
+                    raise UserError(f"backward: a call with {name} has no gradients")
             passes["backward_knobs"] = self.source.backward
         variants = []
         for key, source in passes.items():

@@ -7,7 +7,7 @@ from kernfit.emit.samples import number
 from kernfit.errors import UserError
 from kernfit.family import jinja
 from kernfit.family.loading import Source
-from kernfit.spec import Flag, Input, Output, Scalar
+from kernfit.spec import Flag, Input, Output, Scalar, State
 
 SURFACE = Path(__file__).with_name("surface")  # templates of the files around kernels
 
@@ -26,7 +26,7 @@ def missing_op(source: Source) -> dict[str, str]:
     if not inputs or inputs[0].when:
         raise _needs_op(source, "its first input must be one that every call has")
     outputs = family.all(Output)
-    if not any(it.public for it in outputs):
+    if not any(it.public for it in outputs) and not family.all(State):
         raise _needs_op(source, "no output is public")
     plain = family.doc.isprintable() and not set(family.doc) & set('"\\')
     context = {

@@ -4,7 +4,7 @@ import math
 
 from kernfit.config.reader import Config
 from kernfit.emit.formatting import formatted
-from kernfit.spec import Derived, Scalar, Switch
+from kernfit.spec import Derived, Scalar, Size, Switch, Tensor
 
 
 def number(value: float) -> str:
@@ -25,9 +25,11 @@ def render_samples(config: Config) -> str:
             f"{it.name!r}: {number(it.default)}," for it in family.all(Scalar)
         )
         samples = {it.name: list(it.samples) for it in variants if it.samples}
+        dims = {dim for it in family.all(Tensor) for dim in it.dims}
+        sizes = [it.name for it in family.all(Size) if it.name not in dims]
         rows.append(
             f"{source.name!r}: {{'scalars': {{{scalars.rstrip(',')}}}, "
-            f"'switches': {switches}, 'samples': {samples}}},"
+            f"'switches': {switches}, 'sizes': {sizes}, 'samples': {samples}}},"
         )
     doc = '"""Values for what the variants leave open, from which `warmup` starts."""'
     return formatted(

@@ -6,7 +6,18 @@ from collections.abc import Mapping, Sequence
 from kernfit.config.variants import Variant
 from kernfit.emit.formatting import formatted
 from kernfit.family.loading import Source
-from kernfit.spec import Derived, Given, Input, Offsets, Output, Rule, Size, Tensor
+from kernfit.spec import (
+    Derived,
+    Given,
+    Input,
+    Offsets,
+    Output,
+    Rule,
+    Size,
+    Slots,
+    State,
+    Tensor,
+)
 from kernfit.specialize.nodes import expression
 from kernfit.templates._shared.arithmetic import ITEMSIZES
 from kernfit.templates._shared.assumptions import Loose
@@ -41,8 +52,12 @@ def render_table(
     if given := family.all(Given):
         signature += f"given={operands(given)},"
         signature += f"strided={[it.name for it in given if it.strided]},"
-    if offsets := {it.name: it.into for it in family.all(Offsets)}:
-        signature += f"offsets={offsets},"
+    meanings = {
+        "offsets": {it.name: it.into for it in family.all(Offsets)},
+        "slots": {it.name: it.into for it in family.all(Slots)},
+        "states": [it.name for it in family.all(State)],
+    }
+    signature += "".join(f"{key}={it}," for key, it in meanings.items() if it)
     kinds = {
         type(it).__name__
         for variant in variants

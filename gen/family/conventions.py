@@ -14,7 +14,8 @@ def with_conventions(family: Family) -> Family:
     def declared(item: Declaration) -> Declaration:
         if type(item) is not Input:
             return item
-        if item.name == "cu_seqlens" and len(item.dims) == 1 and "T" in sizes:
+        offsets = item.name == "cu_seqlens" and len(item.dims) == 1 and "T" in sizes
+        if offsets and family.is_integer(item):
             return Offsets(**vars(item), into="T")
         return replace(item, label=item.label or LABELS.get(item.name))
 

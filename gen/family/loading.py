@@ -26,6 +26,7 @@ from kernfit.spec import (
     Output,
     Rule,
     Size,
+    State,
     Switch,
     Tensor,
 )
@@ -108,6 +109,12 @@ def _load(folder: Path) -> Source:
     family = with_conventions(family)
     backward = None
     if gradients:
+        for state in family.all(State):
+            if not state.when:
+                raise UserError(
+                    f"{path}: BACKWARD is of no use, as every call changes "
+                    f"{state.name} in place and so has no gradients"
+                )
         spec = _backward(family, gradients)
         _check(spec, path)
         backward = Source(f"{folder.name}_backward", folder, spec, "backward.py.jinja")
@@ -139,8 +146,7 @@ def _backward(family: Family, gradients: Backward) -> Family:
                 )
             )
     for x in family.all(Input):
-        dtype = family.axes.get(x.dtype)
-        if not str(dtype.choices[0] if dtype else x.dtype).startswith("int"):
+        if not isinstance(x, State) and not family.is_integer(x):
             needs = f"needs_{x.name}"
             items.append(
                 Derived(needs, f"{x.when} and {needs}") if x.when else Switch(needs)
@@ -173,8 +179,13 @@ def _check(family: Family, path: Path) -> None:
     for size in family.all(Size):
         if not (size.samples or size.choices):
             raise UserError(f"{path}: {size.name} has no samples")
-    if not family.all(Output):
+    if not family.all(Output) and not family.all(State):
         raise UserError(f"{path}: the family declares no Output")
+    for indices in family.all(Indices):
+        if len(indices.dims) != 1 or not family.is_integer(indices):
+            raise UserError(
+                f"{path}: {indices.name} must have one dimension and an integer dtype"
+            )
     derived = {
         it.name for it in family.declarations if isinstance(it, Derived | Switch)
     }

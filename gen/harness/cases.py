@@ -9,7 +9,18 @@ from typing import Any
 
 from kernfit.config.variants import Assumptions, Variant
 from kernfit.errors import UserError, at
-from kernfit.spec import Axis, Derived, Dtype, Family, Rule, Scalar, Size, Switch
+from kernfit.spec import (
+    Axis,
+    Derived,
+    Dtype,
+    Family,
+    Given,
+    Rule,
+    Scalar,
+    Size,
+    State,
+    Switch,
+)
 from kernfit.templates._shared import arithmetic
 from kernfit.templates._shared.assumptions import AtMost, Loose, MultipleOf, filled
 
@@ -47,7 +58,12 @@ def _compiled(expression: str) -> Any:
 
 
 def is_valid(family: Family, values: Mapping[str, Any]) -> bool:
-    return all(evaluate(rule.expression, values) for rule in family.all(Rule))
+    if not all(evaluate(rule.expression, values) for rule in family.all(Rule)):
+        return False
+    # A call with a state has no gradients.
+    states = family.all(State) if family.all(Given) else []
+    known = completed(family, values) if states else {}
+    return not any(known[it.when or ""] for it in states)
 
 
 def completed(family: Family, values: Mapping[str, Any]) -> Values:
@@ -124,7 +140,9 @@ def _pairwise(family: Family, assumptions: Assumptions) -> Iterator[Values]:
         it for it, axis in family.axes.items() if axis.choices and len(table[it]) > 1
     ]
     chance, pool = random.Random(0), []
-    for _ in range(600 if open_axes else 0):
+    for draw in range(6000 if open_axes else 0):
+        if draw >= 600 and len(pool) >= 300:
+            break
         values = {name: chance.choice(it) for name, it in table.items()}
         if is_valid(family, values):
             row = [(name, values[name]) for name in open_axes]

@@ -10,6 +10,8 @@ import torch
 from kernfit.templates._shared.private_triton import Method, wrap
 
 UNWRITTEN = -1
+GIVEN = -2  # the writer of a state's first contents
+SEVERAL = 2**32 - 1  # in place of a program's id
 
 
 class MemoryFault(Exception):
@@ -17,9 +19,11 @@ class MemoryFault(Exception):
 
 
 class Region:
-    """The elements of one tensor, and for one that is written, who wrote each."""
+    """The elements of one tensor, and for one that is written, who wrote and read each."""
 
-    def __init__(self, name: str, tensor: torch.Tensor, writable: bool) -> None:
+    def __init__(
+        self, name: str, tensor: torch.Tensor, writable: bool, state: bool = False
+    ) -> None:
         self.name, self.itemsize = name, tensor.element_size()
         dims = sorted(
             (s, n)
@@ -29,7 +33,9 @@ class Region:
         extent = 1 + sum((n - 1) * s for s, n in dims) if tensor.numel() else 0
         self.start = tensor.data_ptr()
         self.stop = self.start + extent * self.itemsize
-        self.writers = np.full(extent, UNWRITTEN, np.int64) if writable else None
+        first = GIVEN if state else UNWRITTEN
+        self.writers = np.full(extent, first, np.int64) if writable or state else None
+        self.readers = np.full(0 if self.writers is None else extent, -1, np.int64)
         self.elements = None  # stays None if there are no gaps
         reach, dense = 1, True
         for stride, size in dims:
@@ -119,19 +125,29 @@ class Watch:
                     raise MemoryFault(
                         f"load from {region.name} where nothing was written"
                     )
-                if self._raced(writers):
+                if self._others(writers).any():
                     raise MemoryFault(
                         f"load from {region.name} races another program's store"
                     )
+                shared = self._others(region.readers[indices])
+                region.readers[indices] = np.where(shared, self._me | SEVERAL, self._me)
 
     def _store(self, pointers: Any, mask: Any) -> None:
         for region, indices in self._locate(pointers, mask, "store"):
             if region.writers is None:
                 raise MemoryFault(f"store to the input {region.name}")
-            if self._raced(region.writers[indices]):
+            if self._others(region.writers[indices]).any():
                 raise MemoryFault(f"two programs store to one element of {region.name}")
-            region.writers[indices] = self._launch << 32 | self._program
+            if self._others(region.readers[indices]).any():
+                raise MemoryFault(
+                    f"store to {region.name} races another program's load"
+                )
+            region.writers[indices] = self._me
 
-    def _raced(self, writers: Any) -> bool:
-        me = self._launch << 32 | self._program
-        return bool(((writers >> 32 == self._launch) & (writers != me)).any())
+    @property
+    def _me(self) -> int:
+        return self._launch << 32 | self._program
+
+    def _others(self, programs: Any) -> Any:
+        """Which of these are other programs of this launch."""
+        return (programs >> 32 == self._launch) & (programs != self._me)

@@ -80,6 +80,9 @@ class Runner:
         buffer_type = self.package.runtime("plan").Buffer
         resolve = self.package.runtime("interpreted").resolve
         inputs = len(plan.signature.inputs) + len(plan.signature.given)
+        states = plan.signature.places(plan.signature.states)
+        # A race on a state shows only if both of its programs run.
+        may_sample &= all(slots[it] is None for it in states)
         regions: dict[Any, Region] = {}
         uses = []
         for launch in plan.launches:
@@ -92,7 +95,9 @@ class Runner:
             }
             for it, name in buffers.items():
                 if it not in regions:
-                    regions[it] = Region(name, resolve(it, slots), it.slot >= inputs)
+                    regions[it] = Region(
+                        name, resolve(it, slots), it.slot >= inputs, it.slot in states
+                    )
             uses.append(buffers)
 
         watch, whole, fresh = Watch(), True, set(regions)

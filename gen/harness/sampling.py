@@ -14,11 +14,12 @@ from kernfit.config.variants import Assumptions
 from kernfit.errors import UserError
 from kernfit.family.loading import Source, run_file
 from kernfit.harness.cases import Case, completed, evaluate
-from kernfit.spec import Flag, Input, Scalar
+from kernfit.spec import Flag, Input, Offsets, Scalar, Slots
 from kernfit.templates._shared.assumptions import MultipleOf, Product
 
 MARGIN = 64  # elements around a tensor, so that a stray access meets no other one
 LARGEST_POISONED = 2**28
+EXACT = 1e-300  # the tolerance of integers
 
 
 def offsets(edges: int, length: int) -> Tensor:
@@ -30,6 +31,26 @@ def offsets(edges: int, length: int) -> Tensor:
     if edges > 3:
         cuts[1] = cuts[2]
     return cuts
+
+
+def slots(count: int, rows: int) -> Tensor:
+    """Sample slots: distinct rows in any order, with padding on either side of them."""
+    chosen = torch.cat([torch.randperm(rows), torch.full([count], -1)])[:count]
+    if count > 1:
+        chosen[0] = -1
+    if count > 2:
+        chosen[count // 2] = rows
+    return chosen
+
+
+def _drawn(tensor: Input, values: Mapping[str, Any], dtype: torch.dtype) -> Tensor:
+    """Contents for an input that the reference's `fill` leaves out."""
+    shape = [values[dim] for dim in tensor.dims]
+    if isinstance(tensor, Offsets):
+        return offsets(shape[0], values[tensor.into])
+    if isinstance(tensor, Slots):
+        return slots(shape[0], values[tensor.into])
+    return torch.randn(shape, dtype=dtype if dtype.is_complex else None)
 
 
 @functools.cache
@@ -73,7 +94,14 @@ def strides_for(
 def make_arguments(
     source: Source, assumptions: Assumptions, case: Case, device: str, seed: int = 0
 ) -> dict[str, Any]:
-    """Keyword arguments for the operation. What lies between elements is NaN."""
+    """Keyword arguments for the operation."""
+    return arguments_for(source, make_inputs(source, assumptions, case, device, seed))
+
+
+def make_inputs(
+    source: Source, assumptions: Assumptions, case: Case, device: str, seed: int
+) -> SimpleNamespace:
+    """The case's values, and its inputs. What lies between their elements is NaN."""
     family, module = source.spec, reference_of(source.folder)
     values = completed(family, case.values)
     known = SimpleNamespace(**values)
@@ -98,12 +126,15 @@ def make_arguments(
             if holds_data:
                 content = filled.get(tensor.name)
                 if content is None:
-                    content = torch.randn(
-                        shape, dtype=dtype if dtype.is_complex else None
-                    )
+                    content = _drawn(tensor, values, dtype)
                 once = tuple(slice(None if it else 1) for it in strides)
                 view[once] = content[once].to(view.device, dtype)
             vars(known)[tensor.name] = view
+    return known
+
+
+def arguments_for(source: Source, known: SimpleNamespace) -> dict[str, Any]:
+    family, module = source.spec, reference_of(source.folder)
     if hasattr(module, "arguments"):
         return dict(module.arguments(known))
     implied = {it.when for it in family.all(Input)}
@@ -143,6 +174,7 @@ def relative_error(result: Tensor, truth: Tensor) -> float:
     """In the 2-norm. Infinite for a wrong shape or a value that is not finite."""
     if result.shape != truth.shape:
         return math.inf
+    truth = truth if truth.is_complex() else truth.double()
     difference = (widened(result) - truth.detach()).norm().item()
     error = difference and difference / max(truth.norm().item(), 1e-300)
     return error if math.isfinite(error) else math.inf
@@ -152,6 +184,7 @@ def tolerance(source: Source, case: Case, *dtypes: torch.dtype) -> float:
     """The figure of the least exact of these dtypes."""
     family = source.spec
     values = completed(family, case.values)
-    names = [str(it.to_real()).removeprefix("torch.") for it in dtypes]
+    inexact = [it for it in dtypes if it.is_floating_point or it.is_complex]
+    names = [str(it.to_real()).removeprefix("torch.") for it in inexact]
     relaxed = [it for test, it in family.relaxed.items() if evaluate(test, values)]
-    return max([*(family.tolerance[it] for it in names), *relaxed])
+    return max([*(family.tolerance[it] for it in names), *relaxed], default=EXACT)

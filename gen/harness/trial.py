@@ -4,7 +4,7 @@ import functools
 import math
 import random
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -16,7 +16,8 @@ from kernfit.harness import sampling
 from kernfit.harness.cases import Case, completed
 from kernfit.harness.loading import Package
 from kernfit.harness.running import Runner
-from kernfit.spec import Given, Output
+from kernfit.harness.states import Kept
+from kernfit.spec import Given, Output, State
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Outcome:
     runner: Runner
     results: dict[str, Tensor]
     steering: tuple[str | None, Any] = (None, None)  # the arguments of `Trial.run`
+    storages: dict[str, Tensor] = field(default_factory=dict)  # copies, of the states
 
 
 class Trial:
@@ -38,9 +40,15 @@ class Trial:
     ) -> None:
         self.package, self.source, self.case = package, source, case
         self.function = package.function(source.folder.name)
-        self.arguments = sampling.make_arguments(
-            source, assumptions, case, device, seed
-        )
+        inputs = sampling.make_inputs(source, assumptions, case, device, seed)
+        self.arguments = sampling.arguments_for(source, inputs)
+        states = [getattr(inputs, it.name) for it in source.spec.all(State)]
+        storages = [it.untyped_storage() for it in states if it is not None]
+        self.states = {
+            name: Kept(it)
+            for name, it in sampling.leaves(self.arguments)
+            if not it.is_meta and any(it.untyped_storage() is own for own in storages)
+        }
         self.assumptions, self.device, self.seed = assumptions, device, seed
         self.upstream: dict[str, Tensor] = {}
         self.through: list[torch.dtype] = []
@@ -50,9 +58,23 @@ class Trial:
         steering = self.package.runtime("steering")
         runner = Runner(self.package, self.source.name, self._saves_nothing())
         choice = {self.source.name: forced} if forced else {}
+        self._restore()
         with steering.steered(steering.Steering(choice, backend=runner, card=card)):
             results = self.evaluate(self.function, self.arguments)
-        return Outcome(runner, results, (forced, card))
+        return Outcome(runner, results, (forced, card), self._storages())
+
+    def replayed(self, outcome: Outcome) -> Outcome:
+        """On a GPU, the same launches once more, from the states as they first were."""
+        self._restore()
+        outcome.runner.replay()
+        return replace(outcome, storages=self._storages())
+
+    def _restore(self) -> None:
+        for it in self.states.values():
+            it.restore()
+
+    def _storages(self) -> dict[str, Tensor]:
+        return {name: it.storage.clone() for name, it in self.states.items()}
 
     def redrawn(self, seed: int) -> "Trial":
         """The same call on other numbers."""
@@ -111,11 +133,44 @@ class Trial:
         return [it for it in items if chance.random() < 0.5] or [chance.choice(items)]
 
     @functools.cached_property
-    def truth(self) -> dict[str, Tensor]:
+    def _reference(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """Its results, and the states as it leaves them."""
         reference = sampling.reference_of(self.source.folder).reference
-        return self.evaluate(
-            reference, sampling.mapped(sampling.widened, self.arguments)
+        self._restore()
+        arguments = sampling.mapped(
+            lambda it: it.clone() if (wide := sampling.widened(it)) is it else wide,
+            self.arguments,
         )
+        results, after = self.evaluate(reference, arguments), sampling.leaves(arguments)
+        return results, {name: it for name, it in after if name in self.states}
+
+    @functools.cached_property
+    def changed(self) -> dict[str, Tensor]:
+        """For each state, a mask of the elements that the reference changes."""
+        return {
+            name: self._reference[1][name] != it.within(it.before)
+            for name, it in self.states.items()
+        }
+
+    @functools.cached_property
+    def truth(self) -> dict[str, Tensor]:
+        """Of a state only what changes, so that the rest cannot dilute an error."""
+        results, states = self._reference
+        return results | {name: it[self.changed[name]] for name, it in states.items()}
+
+    def strays(self, outcome: Outcome) -> list[str]:
+        """What changed in a state's storage, and should not have."""
+        places = "in {} that the reference leaves alone", "in the gaps or margins of {}"
+        return [
+            f"{count} elements changed {place.format(name)}"
+            for name, it in self.states.items()
+            for count, place in zip(
+                it.strays(outcome.storages[name], self.changed[name]),
+                places,
+                strict=True,
+            )
+            if count
+        ]
 
     def errors(self, outcome: Outcome) -> dict[str, tuple[float, float]]:
         """Each result's error, and what is allowed.
@@ -123,8 +178,12 @@ class Trial:
         A gradient is no more exact than the least exact result that it comes through.
         """
         errors = {}
-        for name in self.truth | outcome.results:
-            result, truth = outcome.results.get(name), self.truth.get(name)
+        results = outcome.results | {
+            name: it.within(outcome.storages[name])[self.changed[name]]
+            for name, it in self.states.items()
+        }
+        for name in self.truth | results:
+            result, truth = results.get(name), self.truth.get(name)
             if result is None or truth is None:
                 errors[name] = math.inf, 1.0
                 continue

@@ -117,16 +117,29 @@ def measure(candidate: Candidate) -> Measurement:
     for trial in _trials(replace(candidate, knobs=()), "cuda"):
         outcome = trial.run(_install(candidate))
         first = {name: it.clone() for name, it in outcome.results.items()}
+        first |= outcome.storages
         timing = time_call(outcome.runner.replay)
+        if trial.states:
+            outcome = trial.replayed(outcome)
+        for stray in trial.strays(outcome):
+            return Measurement(problem=stray)
+        last = outcome.results | outcome.storages
         for name, (error, allowed) in trial.errors(outcome).items():
             if error > allowed:
                 return Measurement(problem=f"{name} has error {error:.1e}")
-            if not first[name].equal(outcome.results[name]):
+            if not _bytes(first[name]).equal(_bytes(last[name])):
                 return Measurement(problem=f"{name} differs from run to run")
             worst = max(worst, error)
         times.append(timing.microseconds)
         noise = max(noise, timing.noise / timing.microseconds)
     return Measurement(tuple(times), noise, worst)
+
+
+def _bytes(tensor: Any) -> Any:
+    """A storage has NaN between its elements, which equals nothing."""
+    import torch
+
+    return tensor.flatten().view(torch.uint8)
 
 
 __getattr__ = found_in("kernfit.harness.cards")

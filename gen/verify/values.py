@@ -7,6 +7,7 @@ from typing import Any
 from kernfit.config.variants import Assumptions
 from kernfit.harness.cases import Case, size_cases
 from kernfit.harness.jobs import Report
+from kernfit.harness.sampling import EXACT
 from kernfit.harness.trial import Outcome, Trial
 from kernfit.spec import Size
 from kernfit.verify.subject import Subject, paths
@@ -76,7 +77,8 @@ def run_case(
         report.notes.append(TOO_LARGE)
     elif (ran == wanted) != forced:
         report.problems.append(f"{where}: the call ran on {ran}")
-    report.problems += [f"{where}: {it}" for it in trial.wrong_dtypes(outcome)]
+    faults = [*trial.wrong_dtypes(outcome), *trial.strays(outcome)]
+    report.problems += [f"{where}: {it}" for it in faults]
     if outcome.runner.sampled and forced:
         report.notes.append("on a sample of its programs, first and last included")
     errors = trial.errors(outcome)
@@ -100,7 +102,7 @@ def settled_errors(trial: Trial, outcome: Outcome) -> dict[str, tuple[float, flo
     few = [
         result
         for result, (error, allowed) in errors.items()
-        if allowed < error < math.inf and trial.truth[result].numel() < FEW
+        if EXACT < allowed < error < math.inf and trial.truth[result].numel() < FEW
     ]
     others = [trial.redrawn(seed) for seed in range(1, DRAWS) if few]
     draws = [(trial, outcome), *((it, it.run(*outcome.steering)) for it in others)]

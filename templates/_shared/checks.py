@@ -8,8 +8,13 @@ import torch
 from .signature import Operand, Signature, Tensors
 
 
-def resolved(operands: Sequence[Operand], tensors: Tensors) -> Tensors:
-    """The tensors with lazy negation and conjugation applied, as kernels read memory."""
+def resolved(
+    operands: Sequence[Operand], tensors: Tensors, states: Sequence[str] = ()
+) -> Tensors:
+    """The tensors with lazy negation and conjugation applied, as kernels read memory.
+
+    That makes a copy, so `states` stay as they are.
+    """
     for operand, it in zip(operands, tensors, strict=True):
         if it is None and operand.when:
             continue
@@ -20,7 +25,32 @@ def resolved(operands: Sequence[Operand], tensors: Tensors) -> Tensors:
         if it.layout != torch.strided or it.is_nested:
             kind = "nested" if it.is_nested else it.layout
             raise TypeError(f"{operand.label} is a {kind} tensor; expected a dense one")
-    return [it if it is None else it.resolve_conj().resolve_neg() for it in tensors]
+    return [
+        it if it is None or operand.name in states else it.resolve_conj().resolve_neg()
+        for operand, it in zip(operands, tensors, strict=True)
+    ]
+
+
+def check_states(signature: Signature, tensors: Tensors) -> None:
+    """Raise unless kernels can write each element of each state where it lies."""
+    for index in signature.places(signature.states):
+        state, label = tensors[index], signature.inputs[index].label
+        if state is None or not state.numel():
+            continue
+        if state.is_conj() or state.is_neg():
+            raise ValueError(
+                f"{label} is a lazily conjugated or negated view; expected a plain "
+                "tensor, as it is changed in place"
+            )
+        extent = 1
+        for stride, size in sorted(zip(state.stride(), state.shape, strict=True)):
+            if size > 1 and stride < extent:
+                raise ValueError(
+                    f"{label} has shape {list(state.shape)} and strides "
+                    f"{list(state.stride())}; expected elements that do not overlap, "
+                    "as it is changed in place"
+                )
+            extent += (size - 1) * stride
 
 
 def common_device(operands: Sequence[Operand], tensors: Tensors) -> torch.device:
@@ -50,21 +80,38 @@ def value_checks(
     signature: Signature,
 ) -> list[tuple[int, Callable[..., None], str, str]]:
     """For `KERNFIT_CHECK`: an input's place, its check, its label and its size."""
-    return [
-        (index, check_offsets, it.label, signature.offsets[it.name])
-        for index, it in enumerate(signature.inputs)
-        if it.name in signature.offsets
-    ]
+    states = [it for it in signature.inputs if it.name in signature.states]
+    checks: list[tuple[int, Callable[..., None], str, str]] = []
+    for index, it in enumerate(signature.inputs):
+        if size := signature.offsets.get(it.name):
+            checks.append((index, check_offsets, it.label, size))
+        size = signature.slots.get(it.name)
+        if size and any(size in state.dims for state in states):
+            checks.append((index, check_slots, it.label, size))
+    return checks
+
+
+def _values(integers: torch.Tensor) -> list[int]:
+    """This waits for the GPU, which a graph cannot do: there it gives none."""
+    capturing = integers.is_cuda and torch.cuda.is_current_stream_capturing()
+    return [] if capturing else integers.tolist()
+
+
+def check_slots(slots: torch.Tensor, rows: int, label: str, _: str) -> None:
+    seen: dict[int, int] = {}
+    for index, slot in enumerate(_values(slots)):
+        if 0 <= slot < rows and seen.setdefault(slot, index) != index:
+            raise ValueError(
+                f"{label}[{index}] is {slot}, as {label}[{seen[slot]}] is; "
+                "expected distinct slots, as their rows are changed in place"
+            )
 
 
 def check_offsets(
     offsets: torch.Tensor, length: int, label: str = "offsets", size: str = "the length"
 ) -> None:
-    """Raise on malformed offsets. This waits for the GPU, which a graph cannot do."""
-    if offsets.is_cuda and torch.cuda.is_current_stream_capturing():
-        return
     previous = 0
-    for index, offset in enumerate(offsets.tolist()):
+    for index, offset in enumerate(_values(offsets)):
         if not previous <= offset <= length:
             raise ValueError(
                 f"{label}[{index}] is {offset}; expected {previous} to {length}, "

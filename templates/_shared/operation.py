@@ -12,6 +12,7 @@ from .launch.launcher import Results
 from .private_torch import any_autocast, dual_level
 from .pytorch.gradients import Backward, Differentiated
 from .pytorch.library import CustomOps
+from .pytorch.states import InPlace
 from .signature import Arguments, Tensors
 
 
@@ -20,8 +21,8 @@ class Operation:
 
     `describe(*tensors, *options)` puts a call in the kernels' terms; its annotations
     give the custom op's schema. `convert(*tensors)` may replace tensors with copies
-    that kernels can read. `around_backward` is described in `gradients.Backward`,
-    and `independent` in `Dispatcher`.
+    that kernels can read, but not a state. `around_backward` is described in
+    `gradients.Backward`, and `independent` in `Dispatcher`.
     """
 
     def __init__(
@@ -38,11 +39,22 @@ class Operation:
         self.forward = Dispatcher(package, self._describe, self.readable, independent)
         self.backward = Backward(self.forward, describe, around_backward)
         self.custom_ops = CustomOps(self.forward, self.backward, describe)
+        self._stateful = self.forward.signature.stateful()
+        if self._stateful:
+            self.in_place = InPlace(self.forward, self.custom_ops)
 
     def __call__(self, tensors: Tensors, options: tuple[Any, ...]) -> Results:
         """The declared outputs in order, with None for those that the call lacks."""
+        in_place = False
+        for index in self._stateful:
+            if tensors[index] is not None:
+                in_place = True
         if torch.compiler.is_compiling():
             tensors = self.readable(tensors)
+            if in_place:
+                if _wants_gradients(tensors):
+                    self.in_place.refuse_gradients(tensors)
+                return self.in_place.compiled(tensors, options)
             return self.custom_ops(tensors, options, _wants_gradients(tensors))
         steering = STEERING.get()
         if steering is not None and steering.intercept is not None:
@@ -50,15 +62,23 @@ class Operation:
                 self.forward, self.readable(tensors), (options, False)
             )
         if _wants_gradients(tensors) or dual_level() >= 0:
+            if in_place:
+                self.in_place.refuse_gradients(tensors)
             tensors = self.readable(tensors)
             return list(
                 Differentiated.apply(self.forward, self.backward, options, *tensors)
             )
+        if in_place:
+            return self.in_place.eager(tensors, options)
         return self.forward(tensors, (options, False))[0]
 
     def readable(self, tensors: Tensors) -> Tensors:
-        tensors = resolved(self.forward.signature.inputs, tensors)
-        return self.convert(*tensors) if self.convert else tensors
+        signature = self.forward.signature
+        tensors = resolved(signature.inputs, tensors, signature.states)
+        converted = self.convert(*tensors) if self.convert else tensors
+        if self._stateful:
+            self.in_place.refuse_copies(tensors, converted)
+        return converted
 
     def _describe(self, tensors: Tensors, request: Any) -> Arguments:
         options, saving = request

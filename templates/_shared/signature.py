@@ -69,6 +69,20 @@ class Signature:
     given: Sequence[Operand] = ()  # from the forward pass or from autograd
     strided: Sequence[str] = ()  # those of them that need not be contiguous
     offsets: Mapping[str, str] = field(default_factory=dict)  # each into a size
+    slots: Mapping[str, str] = field(default_factory=dict)  # likewise
+    states: Sequence[str] = ()  # the inputs that are changed in place
+
+    def places(self, names: Sequence[str]) -> list[int]:
+        """Where these are among the inputs."""
+        return [index for index, it in enumerate(self.inputs) if it.name in names]
+
+    def stateful(self) -> list[int]:
+        """The places of the states, and of slots that choose rows of nothing else."""
+        tensors = [*self.inputs, *self.outputs]
+        dims = {dim for it in tensors if it.name not in self.states for dim in it.dims}
+        dims = {d for it in tensors if it.name in self.states for d in it.dims} - dims
+        slots = [name for name, size in self.slots.items() if size in dims]
+        return self.places([*self.states, *slots])
 
     def bind(self, arguments: Arguments) -> dict[str, Any]:
         """The axes and derived values of a call. Raises if it is not a valid one."""

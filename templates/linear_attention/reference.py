@@ -6,8 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernfit.harness.sampling import offsets
-
 
 def reference(
     q: Tensor,
@@ -67,7 +65,7 @@ def reference(
 
 def fill(case: Any) -> dict[str, Tensor]:
     """Normalizing needs positive features."""
-    values = {"cu_seqlens": offsets(case.edges, case.T)} if case.packed else {}
+    values = {}
     if case.normalize:
         values["q"], values["k"] = torch.randn(2, case.B, case.T, case.H, case.K).abs()
         values["initial_z"] = torch.rand(case.sequences, case.H, case.K) + 0.5

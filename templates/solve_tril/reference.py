@@ -6,8 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernfit.harness.sampling import offsets
-
 
 def reference(
     A: Tensor,
@@ -36,8 +34,7 @@ def reference(
 
 def fill(case: Any) -> dict[str, Tensor]:
     """Well-conditioned chunks, with numbers above the diagonal that must not count."""
-    values = {"A": torch.randn(case.B, case.T, case.H, case.BT) / 8}
-    return values | ({"cu_seqlens": offsets(case.edges, case.T)} if case.packed else {})
+    return {"A": torch.randn(case.B, case.T, case.H, case.BT) / 8}
 
 
 def arguments(case: Any) -> dict[str, Any]:

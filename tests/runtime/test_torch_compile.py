@@ -110,7 +110,7 @@ def test_opcheck(name, monkeypatch):
     run = type(target).__call__
 
     def spy(self, tensors, options):
-        seen.extend([*self.readable(tensors), *options])
+        seen.extend([*self.custom_ops._own(self.readable(tensors)), *options])
         return run(self, tensors, options)
 
     with monkeypatch.context() as patch:

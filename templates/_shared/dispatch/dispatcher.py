@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from ..assumptions import Facts, broken, complaint
-from ..checks import common_device, value_checks
+from ..checks import check_states, common_device, value_checks
 from ..launch.card import INTERPRETED, Card, card_of
 from ..launch.launcher import Launcher, Results
 from ..launch.plan import DoesNotFit, Plan
@@ -112,6 +112,7 @@ class Dispatcher:
         """Check a call, and find its facts."""
         arguments = self.describe(tensors, options)
         facts = self.signature.facts(arguments)
+        check_states(self.signature, tensors)
         device = common_device(self.signature.inputs, tensors)
         return Call(facts, self.signature.results(facts, arguments), device)
 

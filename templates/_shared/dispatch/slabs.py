@@ -27,11 +27,7 @@ def in_slabs(
     total, steps = facts[size], _steps(whole.signature, facts, size)
 
     def slab(count: int) -> Plan:
-        values = SimpleNamespace(**whole.signature.placeholders() | dict(facts))
-        setattr(values, size, count)
-        for name, formula in whole.signature.derived.items():
-            setattr(values, name, formula(values))
-        return plan_for(vars(values))
+        return plan_for(_resized(whole.signature, facts, size, count))
 
     # Every slab keeps the alignment and the multiple that the variant counts on.
     limit = assumptions.get(size)
@@ -60,6 +56,13 @@ def in_slabs(
     return whole
 
 
+def _resized(signature: Signature, facts: Facts, size: str, count: int) -> Facts:
+    values = SimpleNamespace(**signature.placeholders() | dict(facts) | {size: count})
+    for name, formula in signature.derived.items():
+        setattr(values, name, formula(values))
+    return vars(values)
+
+
 def _is_open(size: str, assumptions: Mapping[str, Assumption]) -> bool:
     """Whether the kernels take the size as an argument, and no stride is made from it."""
     return not isinstance(assumptions.get(size), int) and not any(
@@ -69,16 +72,24 @@ def _is_open(size: str, assumptions: Mapping[str, Assumption]) -> bool:
 
 def _steps(signature: Signature, facts: Facts, size: str) -> list[int]:
     """For each slot, the bytes from one index of `size` to the next."""
+    # A derived size may be this one under another name.
+    larger = _resized(signature, facts, size, facts[size] + 1)
+    alike = [
+        it
+        for it in larger
+        if (facts.get(it), larger[it]) == (facts[size], larger[size])
+    ]
     steps = []
     for operand in (*signature.inputs, *signature.given, *signature.outputs):
         name, dims, dtype, when, _ = operand
-        if size not in dims or when and not facts[when]:
+        dim = next((it for it in dims if it in alike), None)
+        if dim is None or when and not facts[when]:
             steps.append(0)
             continue
         if operand in signature.outputs:
             stride = math.prod(facts[it] for it in dims[1:])
         else:
-            stride = facts.get(f"{name}_stride_{size}", 0)
+            stride = facts.get(f"{name}_stride_{dim}", 0)
         steps.append(stride * itemsize(facts.get(dtype, dtype)))
     return [*steps, 0]  # the workspace
 

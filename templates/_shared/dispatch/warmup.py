@@ -75,7 +75,7 @@ class Warming:
         unused = {n for it in absent for n in (*it.dims, it.dtype)} - used
         dims = [d for it in operands for d in it.dims if d not in signature.derived]
         options: dict[str, Sequence[Any]] = {}
-        for name in dict.fromkeys([*dims, *signature.choices]):
+        for name in dict.fromkeys([*dims, *signature.choices, *self.extras["sizes"]]):
             limit = assumed.get(name)
             most = signature.maxima.get(name, MAX_OFFSET)
             if isinstance(limit, MultipleOf):

@@ -89,7 +89,12 @@ class Plan:
             for dim in dims:
                 named.setdefault(f"{name}_stride_{dim}", 0)
 
-        if any(result and prod(result.shape) for result in results):
+        shapes = [it.shape for it in results if it] + [
+            tuple(values[dim] for dim in it.dims)
+            for it in signature.inputs
+            if it.name in signature.states and named[it.name]
+        ]
+        if any(map(prod, shapes)):
             parameters = launch.__code__.co_varnames[1 : launch.__code__.co_argcount]
             launch(self, *(named[name] for name in parameters))
 

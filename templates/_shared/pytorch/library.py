@@ -30,12 +30,15 @@ def _filled(results: Tensors, like: torch.Tensor) -> list[torch.Tensor]:
     return [like.new_empty(0, dtype=ABSENT) if it is None else it for it in results]
 
 
-def _emptied(results: Sequence[torch.Tensor]) -> Results:
+def emptied(results: Sequence[torch.Tensor]) -> Results:
     return [None if it.dtype == ABSENT else it for it in results]
 
 
 class CustomOps:
-    """`op` and `backward_op` live in a namespace of the package's own."""
+    """`op` and `backward_op` live in a namespace of the package's own.
+
+    They serve calls without a state, and have no parameter for one.
+    """
 
     def __init__(
         self,
@@ -44,21 +47,29 @@ class CustomOps:
         describe: Callable[..., Arguments],
     ) -> None:
         self.forward, self.backward = forward, backward
-        self.count = len(forward.signature.inputs)
+        absent = forward.signature.stateful()
+        self.kept = [it for it in range(len(backward.inputs)) if it not in absent]
+        self.count = len(self.kept)
         package = forward.package.rpartition(".")[0]
         digest = hashlib.sha256(package.encode()).hexdigest()[:6]
-        name = (
+        self.name = name = (
             re.sub(r"\W", "_", f"kernfit_{package}_{digest}", flags=re.ASCII)
             + f"::{forward.name}"
         )
         parameters = inspect.signature(describe).parameters.values()
-        schema = ", ".join(f"{TYPES[it.annotation]} {it.name}" for it in parameters)
+        self.names = [it.name for it in parameters]
+        self.types = [TYPES[it.annotation] for it in parameters]
+        schema = "".join(
+            f"{TYPES[it.annotation]} {it.name}, "
+            for index, it in enumerate(parameters)
+            if index not in absent
+        )
 
         self.op = torch.library.custom_op(
             name,
             self._run,
             mutates_args=(),
-            schema=f"({schema}, bool saving) -> Tensor[]",
+            schema=f"({schema}bool saving) -> Tensor[]",
         )
         self.op.register_fake(self._shapes)
         self.op.register_autograd(self._differentiate, setup_context=self._save)
@@ -67,36 +78,51 @@ class CustomOps:
             f"{name}_backward",
             self._run_backward,
             mutates_args=(),
-            schema=f"({schema}, {extra}) -> Tensor[]",
+            schema=f"({schema}{extra}) -> Tensor[]",
         )
         self.backward_op.register_fake(self._gradient_shapes)
 
     def __call__(
         self, tensors: Tensors, options: Sequence[Any], saving: bool
     ) -> Results:
-        return _emptied(self.op(*tensors, *options, saving))
+        return emptied(self.op(*self._own(tensors), *options, saving))
 
-    def _split(self, args: Sequence[Any]) -> tuple[Tensors, tuple[Any, ...]]:
-        return args[: self.count], (tuple(args[self.count : -1]), args[-1])
+    def results(self, tensors: Any, request: Any) -> list[torch.Tensor]:
+        return _filled(self.forward(tensors, request)[0], tensors[0])
 
-    def _run(self, *args: Any) -> list[torch.Tensor]:
-        return _filled(self.forward(*self._split(args))[0], args[0])
-
-    def _shapes(self, *args: Any) -> list[torch.Tensor]:
-        arguments = self.forward.describe(*self._split(args))
-        signature = self.forward.signature
+    def shapes(self, tensors: Any, request: Any) -> list[torch.Tensor]:
+        arguments = self.forward.describe(tensors, request)
+        signature, like = self.forward.signature, tensors[0]
         results = signature.results(signature.bind(arguments), arguments)
         return _filled(
-            [it and args[0].new_empty(it.shape, dtype=it.dtype) for it in results],
-            args[0],
+            [it and like.new_empty(it.shape, dtype=it.dtype) for it in results], like
         )
+
+    def _own(self, inputs: Sequence[Any]) -> list[Any]:
+        """Of something for each input, what belongs to the ops' parameters."""
+        return [inputs[it] for it in self.kept]
+
+    def _all(self, args: Sequence[Any], absent: Any = None) -> list[Any]:
+        """The reverse of `_own`."""
+        given = dict(zip(self.kept, args, strict=False))
+        return [given.get(it, absent) for it in range(len(self.backward.inputs))]
+
+    def _split(self, args: Sequence[Any]) -> tuple[Tensors, tuple[Any, ...]]:
+        return self._all(args), (tuple(args[self.count : -1]), args[-1])
+
+    def _run(self, *args: Any) -> list[torch.Tensor]:
+        return self.results(*self._split(args))
+
+    def _shapes(self, *args: Any) -> list[torch.Tensor]:
+        return self.shapes(*self._split(args))
 
     def _save(
         self, ctx: Any, inputs: Sequence[Any], output: Sequence[torch.Tensor]
     ) -> None:
         tensors, request = self._split(inputs)
         facts = self.forward.signature.bind(self.forward.describe(tensors, request))
-        ctx.save_for_backward(*tensors, *self.backward.saved(_emptied(output), facts))
+        saved = self.backward.saved(emptied(output), facts)
+        ctx.save_for_backward(*self._own(tensors), *saved)
         ctx.options = request[0]
         ctx.public = [
             f"d_{name}" in self.backward.given and it.dtype != ABSENT
@@ -112,7 +138,7 @@ class CustomOps:
         ]
         needs = list(ctx.needs_input_grad[: self.count])
         with torch.no_grad():
-            gradients = _emptied(
+            gradients = emptied(
                 self.backward_op(*tensors, *ctx.options, saved, upstream, needs)
             )
         gradients = only_once(self.forward.name, gradients, [*tensors, *upstream])
@@ -120,8 +146,11 @@ class CustomOps:
 
     def _run_backward(self, *args: Any) -> list[torch.Tensor]:
         tensors, options = args[: self.count], args[self.count : -3]
-        gradients = self.backward(tensors, options, *args[-3:])
-        wanted = zip(gradients, tensors, args[-1], strict=True)
+        saved, upstream, needs = args[-3:]
+        gradients = self.backward(
+            self._all(tensors), options, saved, upstream, self._all(needs, False)
+        )
+        wanted = zip(self._own(gradients), tensors, needs, strict=True)
         # Exactly what `_gradient_shapes` promises, whatever `around_backward` did.
         return _filled(
             [

@@ -1,0 +1,69 @@
+"""Calls that change a tensor in place."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ..dispatch.dispatcher import Dispatcher
+from ..launch.launcher import Results
+from ..signature import Tensors
+from .library import CustomOps, emptied
+
+
+class InPlace:
+    """They have a custom op of their own, as one with gradients cannot mutate."""
+
+    def __init__(self, forward: Dispatcher, ops: CustomOps) -> None:
+        self.forward, self.ops = forward, ops
+        signature = forward.signature
+        self.labels = [it.label for it in signature.inputs]
+        self.states = signature.places(signature.states)
+        types = list(ops.types)
+        for index in self.states:
+            types[index] = types[index].replace("Tensor", f"Tensor(a{index}!)")
+        schema = ", ".join(map(" ".join, zip(types, ops.names, strict=True)))
+        # A mutating op cannot be compiled if it returns a list.
+        results = ", ".join("Tensor" for _ in signature.outputs)
+        self.op = torch.library.custom_op(
+            f"{ops.name}_in_place",
+            lambda *args: _returned(ops.results(*self._split(args))),
+            mutates_args=[ops.names[it] for it in self.states],
+            schema=f"({schema}) -> ({results})",
+        )
+        self.op.register_fake(lambda *args: _returned(ops.shapes(*self._split(args))))
+
+    def eager(self, tensors: Tensors, options: tuple[Any, ...]) -> Results:
+        results, _ = self.forward(tensors, (options, False))
+        for index in self.states:
+            if (state := tensors[index]) is not None:
+                torch.autograd.graph.increment_version(state)
+        return results
+
+    def compiled(self, tensors: Tensors, options: tuple[Any, ...]) -> Results:
+        results = self.op(*tensors, *options)
+        return emptied([results] if torch.is_tensor(results) else results or [])
+
+    def refuse_gradients(self, tensors: Tensors) -> None:
+        for index in self.states:
+            if tensors[index] is not None:
+                raise ValueError(
+                    f"{self.labels[index]} is changed in place, so this call has no "
+                    "gradients, but one is wanted; call it under torch.no_grad()"
+                )
+
+    def refuse_copies(self, given: Tensors, converted: Tensors) -> None:
+        for index in self.states:
+            if converted[index] is not given[index]:
+                raise TypeError(
+                    f"{self.labels[index]} is changed in place, "
+                    f"but the `convert` of {self.forward.name} replaced it"
+                )
+
+    def _split(self, args: Sequence[Any]) -> tuple[Tensors, Any]:
+        count = len(self.labels)
+        return args[:count], (tuple(args[count:]), False)
+
+
+def _returned(results: list[torch.Tensor]) -> Any:
+    return results[0] if len(results) == 1 else tuple(results) or None
