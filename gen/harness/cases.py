@@ -18,8 +18,10 @@ from kernfit.spec import (
     Rule,
     Scalar,
     Size,
+    Slots,
     State,
     Switch,
+    Tensor,
 )
 from kernfit.templates._shared import arithmetic
 from kernfit.templates._shared.assumptions import AtMost, Loose, MultipleOf, filled
@@ -146,7 +148,7 @@ def _pairwise(family: Family, assumptions: Assumptions) -> Iterator[Values]:
         values = {name: chance.choice(it) for name, it in table.items()}
         if is_valid(family, values):
             row = [(name, values[name]) for name in open_axes]
-            pool.append((row, set(itertools.combinations_with_replacement(row, 2))))
+            pool.append((row, _pairs(family, row, values)))
     left = set().union(*(pairs for _, pairs in pool))
     if not left:
         yield {}
@@ -154,6 +156,21 @@ def _pairwise(family: Family, assumptions: Assumptions) -> Iterator[Values]:
         row, pairs = max(pool, key=lambda it: len(it[1] & left))
         left -= pairs
         yield dict(row)
+
+
+def _pairs(family: Family, row: list[tuple[str, Any]], values: Values) -> set[Any]:
+    """The dtype of a state or of slots decides one load and store. So it counts only
+    where they are given, and pairs only with the first open axis."""
+    pooling = [*family.all(State), *family.all(Slots)]
+    own = {it.dtype for it in pooling}
+    own -= {it.dtype for it in family.all(Tensor) if it not in pooling}
+    known = completed(family, values) if own else {}
+    given = {it.dtype for it in pooling if known.get(it.when or "", True)}
+    rest = [it for it in row if it[0] not in own]
+    return {
+        *itertools.combinations_with_replacement(rest, 2),
+        *((row[0], it) for it in row if it[0] in own & given),
+    }
 
 
 def size_cases(family: Family, assumptions: Assumptions, base: Case) -> Iterator[Case]:

@@ -1,7 +1,32 @@
-"""What a call does to the storage of a tensor that it changes in place."""
+"""Tensors that change in place: pools for references, and what a call did to one."""
 
 import torch
 from torch import Tensor
+
+
+def padding(pool: Tensor, slots: Tensor | None) -> list[int]:
+    """The sequences whose slots lie outside the pool."""
+    chosen = [] if slots is None else slots.tolist()
+    return [index for index, it in enumerate(chosen) if not 0 <= it < len(pool)]
+
+
+def gathered(pool: Tensor, slots: Tensor | None) -> Tensor:
+    """A copy of each sequence's row, and zeros for padding."""
+    if slots is None:
+        return pool.clone()
+    live = (slots >= 0) & (slots < len(pool))
+    rows = pool.new_zeros(len(slots), *pool.shape[1:])
+    rows[live] = pool[slots[live]]
+    return rows
+
+
+def scatter(pool: Tensor, slots: Tensor | None, rows: Tensor) -> None:
+    """The reverse of `gathered`."""
+    if slots is None:
+        pool.copy_(rows)
+    else:
+        live = (slots >= 0) & (slots < len(pool))
+        pool[slots[live]] = rows[live].to(pool.dtype)
 
 
 class Kept:

@@ -5,13 +5,17 @@ from kernfit.spec import (
     Backward,
     Declaration,
     Derived,
+    DerivedSize,
     Dtype,
     Family,
     Flag,
     Input,
     Knob,
     Output,
+    Rule,
     Size,
+    Slots,
+    State,
 )
 
 CALL: list[Declaration] = [
@@ -22,10 +26,26 @@ CALL: list[Declaration] = [
     Size("H", "heads", samples=(2, 1), typical=1024),
     Size("N", "states a head", samples=(12, 5, 140), typical=64),
     Size("L", "steps", samples=(150, 4300, 3), typical=4096, varies=True),
+    Size("pool_size", "states to choose from", samples=(20,), typical=128, varies=True),
     Flag("skip", "D is given"),
-    Flag("initial_state", "a state is given"),
+    Flag("initial_state", "initial_state is given"),
     Flag("final_state", "output_final_state"),
     Flag("precision", "of fp32 products", ("split", "ieee", "tf32")),
+    Flag("in_place", "state is given"),
+    Flag("pooled", "slots is given"),
+    Dtype("pool_dtype", "of state", (*FLOATS, "complex64"), default="coefficients"),
+    Dtype("slots_dtype", "of slots", ("int32", "int64")),
+    Rule(
+        "not (in_place and initial_state)",
+        "state and initial_state are both given; expected one, as state is read too",
+    ),
+    Rule("in_place or not pooled", "slots is given; expected state too, as their pool"),
+    Rule(
+        "not in_place or (pool_dtype == complex64) == (coefficients == complex64)",
+        "state has dtype {pool_dtype}, and A, B and C have {coefficients}; "
+        "expected all complex or all real",
+    ),
+    DerivedSize("pool_rows", "pool_size if pooled else batch"),
     Derived("is_complex", "coefficients == complex64"),
     Derived("state_dtype", "complex64 if coefficients == complex64 else float32"),
     Input(
@@ -37,6 +57,16 @@ CALL: list[Declaration] = [
     Input("D", "H", "skip_dtype", "skip", aligned=False),
     Input(
         "initial", "batch H N", "state_dtype", "initial_state", label="initial_state"
+    ),
+    State("pool", "pool_rows H N", "pool_dtype", "in_place", label="state"),
+    Slots(
+        "homes",
+        "batch",
+        "slots_dtype",
+        "pooled",
+        aligned=False,
+        label="slots",
+        into="pool_rows",
     ),
 ]
 KNOBS = [

@@ -22,29 +22,40 @@ def diag_ssm(
     initial_state: Tensor | None = None,
     output_final_state: bool = False,
     precision: str = "split",
+    state: Tensor | None = None,
+    slots: Tensor | None = None,
 ) -> Any:
     """`x[t] = A * x[t - 1] + B * u[t]` and `y[t] = Re(sum(C * x[t])) + D * u[t]`.
 
     `u` is `[batch, H, L]`, `[H, L]` or `[L]`; `A`, `B` and `C` are `[H, N]`, real or
     complex. Returns `y`, or `(y, state)` if asked.
+
+    `state` is read like `initial_state`, and then overwritten. With `slots` it is a pool,
+    of which sequence `i` uses row `slots[i]`; a slot outside it is padding.
     """
-    y, state = OPERATION(
-        (u, A, B, C, D, initial_state), (output_final_state, precision)
+    y, final = OPERATION(
+        (u, A, B, C, D, initial_state, state, slots), (output_final_state, precision)
     )
-    return y if state is None else (y, state)
+    return y if final is None else (y, final)
 
 
 def convert(
-    u: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor | None, state: Tensor | None
+    u: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor | None,
+    state: Tensor | None,
+    *pooling: Tensor | None,
 ) -> Tensors:
-    """Widen mixed coefficients to one dtype, and the state to its own."""
+    """Widen mixed coefficients to one dtype, and the initial state to its own."""
     dtypes = {A.dtype, B.dtype, C.dtype}
     wide = torch.complex64 if torch.complex64 in dtypes else torch.float32
     if len(dtypes) > 1 and dtypes <= {*REAL, torch.complex64}:
         A, B, C = A.to(wide), B.to(wide), C.to(wide)
     if state is not None and state.dtype in REAL:
         state = state.to(wide)
-    return [u, A, B, C, D, state]
+    return [u, A, B, C, D, state, *pooling]
 
 
 def describe(
@@ -54,6 +65,8 @@ def describe(
     C: Tensor,
     D: Tensor | None,
     state: Tensor | None,
+    pool: Tensor | None,
+    slots: Tensor | None,
     final_state: bool,
     precision: str,
 ) -> Arguments:
@@ -69,15 +82,22 @@ def describe(
         raise ValueError(
             f"initial_state has shape {list(state.shape)}; expected {[*leading, N]}"
         )
+    if pool is not None and slots is None and list(pool.shape) != [*leading, N]:
+        raise ValueError(
+            f"state has shape {list(pool.shape)}; expected {[*leading, N]}"
+        )
     if u.ndim < 3:
         u = u.detach().expand(1, leading[0], L)
         state = None if state is None else state.detach()[None]
-    values = {
+        pool = pool.detach()[None] if pool is not None and slots is None else pool
+    values: dict[str, Any] = {
         "final_state": flag("output_final_state", final_state),
         "precision": precision,
     }
+    if pool is not None and pool.ndim and slots is not None:
+        values["pool_size"] = pool.shape[0]
     shapes = {"y": [*leading, L], "final": [*leading, N]}
-    return Arguments([u, A, B, C, D, state], values, shapes)
+    return Arguments([u, A, B, C, D, state, pool, slots], values, shapes)
 
 
 def around_backward(run: Any, tensors: Tensors, options: Any, upstream: Tensors) -> Any:

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kernfit.harness.states import gathered, padding, scatter
+
 
 def reference(
     u: Tensor,
@@ -17,8 +19,20 @@ def reference(
     initial_state: Tensor | None = None,
     output_final_state: bool = False,
     precision: str = "split",
+    state: Tensor | None = None,
+    slots: Tensor | None = None,
 ) -> Any:
     """By the closed form: y is u convolved with the response to one impulse."""
+    if state is not None:
+        first = gathered(state, slots)
+        y, final = reference(
+            u, A, B, C, D, initial_state=first, output_final_state=True
+        )
+        scatter(state, slots, final)
+        for i in padding(state, slots):
+            y[i], final[i] = 0, 0
+        return (y, final) if output_final_state else y
+
     (H, N), L = A.shape, u.shape[-1]
     u = u.expand(H, L) if u.ndim == 1 else u
     A, B, C = (it.to((A + B + C).dtype) for it in (A, B, C))
@@ -78,5 +92,7 @@ def arguments(case: Any) -> dict[str, Any]:
     same = "u A B C D precision".split()
     return {name: getattr(case, name) for name in same} | {
         "initial_state": case.initial,
+        "state": case.pool,
+        "slots": case.homes,
         "output_final_state": case.final_state,
     }

@@ -24,15 +24,21 @@ def linear_attention(
     chunk_size: int | None = None,
     output_chunk_states: bool = False,
     precision: str = "split",
+    state: Tensor | tuple[Tensor, Tensor] | None = None,
+    slots: Tensor | None = None,
 ) -> tuple[Any, ...]:
     """`o[t] = scale * q[t] @ (S0 + sum of k[s].T @ v[s])` on `[B, T, H, size]` tensors.
 
     Returns `(o, state)`, and the state before each chunk as well if asked. With
     `normalize` a state is the pair `(state, z)`.
+
+    `state` is read like `initial_state`, and then overwritten. With `slots` it is a pool,
+    of which sequence `i` uses row `slots[i]`; a slot outside it is padding.
     """
     s0, z0 = _split(initial_state, normalize)
+    pool, pool_z = (None, None) if state is None else _pools(state, normalize)
     o, s, z, states, _ = OPERATION(
-        (*autocast(q, k, v), s0, z0, cu_seqlens),
+        (*autocast(q, k, v), s0, z0, cu_seqlens, pool, pool_z, slots),
         (
             scale,
             output_final_state,
@@ -43,8 +49,20 @@ def linear_attention(
             precision,
         ),
     )
-    state = s if z is None else (s, z)
-    return (o, state) if states is None else (o, state, states)
+    final = s if z is None else (s, z)
+    return (o, final) if states is None else (o, final, states)
+
+
+def _pools(state: Any, normalize: bool) -> tuple[Tensor, Tensor | None]:
+    if not normalize:
+        return state, None
+    pair = isinstance(state, tuple | list) and len(state) == 2
+    if not pair or state[0] is None or state[1] is None:
+        raise TypeError(
+            f"state is {type(state).__name__}; "
+            "expected a pair of tensors, (state, z), with normalize"
+        )
+    return state[0], state[1]
 
 
 def _split(state: Any, normalize: bool) -> tuple[Tensor | None, Tensor | None]:
@@ -61,13 +79,13 @@ def _split(state: Any, normalize: bool) -> tuple[Tensor | None, Tensor | None]:
 
 
 def convert(*tensors: Tensor | None) -> Tensors:
-    """States are fp32."""
+    """Initial states are fp32."""
     halves = (torch.float16, torch.bfloat16)
     states = [
         it.float() if it is not None and it.dtype in halves else it
         for it in tensors[3:5]
     ]
-    return [*tensors[:3], *states, tensors[5]]
+    return [*tensors[:3], *states, *tensors[5:]]
 
 
 def describe(
@@ -77,6 +95,9 @@ def describe(
     s0: Tensor | None,
     z0: Tensor | None,
     cu_seqlens: Tensor | None,
+    pool: Tensor | None,
+    pool_z: Tensor | None,
+    slots: Tensor | None,
     scale: float | None,
     final_state: bool,
     normalize: bool,
@@ -85,7 +106,7 @@ def describe(
     chunk_states: bool,
     precision: str,
 ) -> Arguments:
-    values = {
+    values: dict[str, Any] = {
         "final_state": flag("output_final_state", final_state),
         "normalize": flag("normalize", normalize),
         "chunk_states": flag("output_chunk_states", chunk_states),
@@ -106,7 +127,15 @@ def describe(
                 f"expected [sequences, 1, H, K] = {shapes['z']}"
             )
     z0 = z0.detach().squeeze(1) if z0 is not None and z0.ndim == 4 else z0
-    return Arguments([q, k, v, s0, z0, cu_seqlens], values, shapes)
+    if pool is not None and pool.ndim and slots is not None:
+        values["pool_size"] = pool.shape[0]
+    if pool_z is not None:
+        if pool_z.ndim != 4 or pool_z.shape[1] != 1:
+            raise ValueError(
+                f"state's z has shape {list(pool_z.shape)}; expected [pool_rows, 1, H, K]"
+            )
+        pool_z = pool_z.detach().squeeze(1)
+    return Arguments([q, k, v, s0, z0, cu_seqlens, pool, pool_z, slots], values, shapes)
 
 
 def _fits(s0: Tensor | None, z_shape: list[int]) -> bool:

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kernfit.harness.states import gathered, padding, scatter
+
 
 def reference(
     q: Tensor,
@@ -21,7 +23,29 @@ def reference(
     chunk_size: int | None = None,
     output_chunk_states: bool = False,
     precision: str = "split",
+    state: Any = None,
+    slots: Tensor | None = None,
 ) -> tuple[Any, ...]:
+    if state is not None:
+        pools = list(state) if normalize else [state]
+        first = [gathered(it, slots) for it in pools]
+        o, final, *chunks = reference(
+            *(q, k, v, scale, first if normalize else first[0], True, normalize),
+            cu_seqlens,
+            mask=mask,
+            chunk_size=chunk_size,
+            output_chunk_states=output_chunk_states,
+        )
+        finals = list(final) if normalize else [final]
+        for pool, new in zip(pools, finals, strict=True):
+            scatter(pool, slots, new)
+        for i in padding(pools[0], slots):
+            rows = i if cu_seqlens is None else (0, slice(*cu_seqlens[i : i + 2]))
+            o[rows] = 0
+            for it in (*finals, *chunks):
+                it[i] = 0
+        return o, final if output_final_state else None, *chunks
+
     (B, T, H, K), V = q.shape, v.shape[-1]
     scale = max(K, 1) ** -0.5 if scale is None else scale
     spans = [(0, T)] if cu_seqlens is None else list(pairwise(cu_seqlens.tolist()))
@@ -41,18 +65,18 @@ def reference(
     out, finals, before = q.new_zeros(B, T, H, V + 1), [starts[:0]], []
     step = chunk_size or 256
     for index, (start, stop) in enumerate(spans):
-        state = starts if cu_seqlens is None else starts[index : index + 1]
+        carried = starts if cu_seqlens is None else starts[index : index + 1]
         for t in range(start, stop, step):
             rows = slice(t, min(t + step, stop))
             scores = torch.einsum("bthk,bshk->bhts", q[:, rows], k[:, rows])
             scores = scores.tril() if mask == "causal" else scores
             out[:, rows] = scale * (
-                torch.einsum("bthk,bhkv->bthv", q[:, rows], state)
+                torch.einsum("bthk,bhkv->bthv", q[:, rows], carried)
                 + torch.einsum("bhts,bshv->bthv", scores, v[:, rows])
             )
-            before.append(state[:, :, None, :, :V])
-            state = state + torch.einsum("bshk,bshv->bhkv", k[:, rows], v[:, rows])
-        finals.append(state)
+            before.append(carried[:, :, None, :, :V])
+            carried = carried + torch.einsum("bshk,bshv->bhkv", k[:, rows], v[:, rows])
+        finals.append(carried)
 
     o = out[..., :V] / (out[..., V:] + 1e-10) if normalize else out[..., :V]
     final = torch.cat(finals)
@@ -69,6 +93,7 @@ def fill(case: Any) -> dict[str, Tensor]:
     if case.normalize:
         values["q"], values["k"] = torch.randn(2, case.B, case.T, case.H, case.K).abs()
         values["initial_z"] = torch.rand(case.sequences, case.H, case.K) + 0.5
+        values["pool_z"] = torch.rand(case.pool_rows, case.H, case.K) + 0.5
     return values
 
 
@@ -77,6 +102,8 @@ def arguments(case: Any) -> dict[str, Any]:
     same = "q k v scale normalize cu_seqlens mask chunk_size precision".split()
     return {name: getattr(case, name) for name in same} | {
         "initial_state": state,
+        "state": (case.pool, case.pool_z[:, None]) if case.has_pool_z else case.pool,
+        "slots": case.homes,
         "output_final_state": case.final_state,
         "output_chunk_states": case.chunk_states,
     }

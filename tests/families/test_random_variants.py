@@ -39,6 +39,12 @@ def calls(draw, family):
         values["B"] = 1
     if "chunk_size" in values and (values["packed"] or not values["chunk_size"]):
         values["chunk_states"] = False
+    if values.get("in_place"):
+        values["initial_state"] = False
+        if "complex64" in (values.get("coefficients"), values["pool_dtype"]):
+            values["pool_dtype"] = values["coefficients"]
+    elif "pooled" in values:
+        values["pooled"] = False
     assume(is_valid(spec, values))
     return values
 
@@ -64,7 +70,7 @@ def entries(draw, family, values):
             stride = draw(st.sampled_from([2, "multiple of 3", "dynamic"]))
             entry.setdefault("strides", {})[tensor.name] = {tensor.dims[-1]: stride}
     entry["index_bits"] = draw(st.sampled_from([32, 64]))
-    entry["backward"] = draw(st.booleans())
+    entry["backward"] = not values.get("in_place") and draw(st.booleans())
     passes = {"knobs": source, "backward_knobs": entry["backward"] and source.backward}
     for key, each in passes.items():
         for knob in each.spec.all(Knob) if each else ():
@@ -161,7 +167,7 @@ def test_a_random_variant_matches_the_reference(family, tmp_path_factory, data):
         except loaded.runtime("plan").DoesNotFit:
             reject()
         assert outcome.runner.ran == variant.name
-        assert not trial.wrong_dtypes(outcome)
+        assert not trial.wrong_dtypes(outcome) and not trial.strays(outcome)
         for name, (error, allowed) in settled_errors(trial, outcome).items():
             assert error <= allowed, name
 
