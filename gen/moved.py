@@ -29,6 +29,10 @@ MODULES = {
     for name in names.split()
 } | {
     "kernfit.families": "kernfit.family.loading",
+    **{
+        f"kernfit.specialize.{it}": f"kernfit.specialize.linking.{it}"
+        for it in ("arguments", "definitions", "link")
+    },
     "kernfit.verify.jobs": "kernfit.harness.jobs",
 }
 MODULES |= {

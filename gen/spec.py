@@ -6,15 +6,30 @@ names. What a variant fixes is evaluated when it is generated, the rest at each 
 kind of call.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
+
+from kernfit.templates._shared.arithmetic import bit_length as bit_length
+from kernfit.templates._shared.arithmetic import cdiv as cdiv
+from kernfit.templates._shared.arithmetic import itemsize as itemsize
+from kernfit.templates._shared.arithmetic import next_power_of_2 as next_power_of_2
 
 Value = bool | int | str | None
 T = TypeVar("T")
 
 FLOATS = ("float32", "float16", "bfloat16")
 DYNAMIC = "dynamic"
+
+
+def known(condition: object) -> bool:
+    """In a heuristic, whether the variant proves it. A plain call has no variant."""
+    return False
+
+
+def ceiling(size: int) -> int:
+    """In a heuristic, the most that the variant lets a size be, or else the size."""
+    return size
 
 
 @dataclass(frozen=True)
@@ -189,12 +204,12 @@ class Knob:
     """A choice that changes only speed.
 
     `heuristic` is an expression, which may also use `processors`, `shared_memory`
-    and `generic`.
+    and `generic`, or a plain function with such names as its parameters.
     Without `choices` the knob cannot be set or tuned: it is a step of the heuristics.
     """
 
     name: str
-    heuristic: str
+    heuristic: str | Callable[..., object]
     choices: tuple[Value, ...] = ()
 
 

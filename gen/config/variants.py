@@ -1,14 +1,13 @@
 """A variant: a family with some facts fixed."""
 
-import ast
-import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from kernfit.family.loading import Source
-from kernfit.spec import Derived, Family, Input, Tensor, Value
-from kernfit.specialize.fold import fold
-from kernfit.specialize.nodes import expression, literal, name, same, value_of
+from kernfit.spec import Input, Tensor, Value
+from kernfit.specialize.linking.declared import known_values as known_values
+from kernfit.specialize.linking.declared import parsed as parsed
+from kernfit.specialize.nodes import value_of
 from kernfit.specialize.scope import Scope
 from kernfit.templates._shared.assumptions import (
     Assumption,
@@ -21,7 +20,6 @@ from kernfit.templates._shared.assumptions import (
 GENERIC = "generic"
 Assumptions = Mapping[str, Assumption]
 Index = dict[tuple[object, ...], list["Variant"]]
-parsed = functools.cache(expression)
 
 
 @dataclass(frozen=True)
@@ -48,32 +46,6 @@ class Variant:
     @property
     def label(self) -> str:
         return f"{self.source.name}/{self.name}"
-
-
-def known_values(family: Family, assumptions: Assumptions) -> Scope:
-    """A scope that binds the fixed axes, and what can be derived from them."""
-    scope = Scope(
-        bound={
-            fact: literal(it)
-            for fact, it in assumptions.items()
-            if not isinstance(it, Loose)
-        },
-        tensors={},
-        limits={
-            fact: it
-            for fact, it in assumptions.items()
-            if isinstance(it, MultipleOf | AtMost)
-        },
-        index_bits=32 if "index_bits" in assumptions else 64,
-    )
-    scope.bound["index_bits"] = literal(scope.index_bits)
-    for derived in family.all(Derived):
-        value = fold(parsed(derived.expression), scope)
-        if isinstance(value, ast.Constant | ast.Name) and not same(
-            value, name(derived.name)
-        ):
-            scope.bound[derived.name] = value
-    return scope
 
 
 def may_be_given(tensor: Tensor, scope: Scope) -> bool:

@@ -17,6 +17,7 @@ from kernfit.emit.formatting import formatted
 from kernfit.emit.render import render_variant
 from kernfit.emit.samples import render_samples
 from kernfit.emit.table import render_table
+from kernfit.emit.twins import without_repeats
 from kernfit.errors import UserError
 from kernfit.family import jinja
 from kernfit.family.loading import Source
@@ -28,12 +29,14 @@ Job = Callable[[], str]
 Tuned = dict[str, dict[str, str]]  # a module's name, by variant and architecture
 
 _jobs: Sequence[Job] = ()
+_said: list[str] = []  # the warnings of the job that this process is doing
 
 
 def build_package(config: Config, warnings: list[str]) -> dict[str, str]:
     """Text by relative path, such that a file comes after those it refers to."""
     files = runtime_files()
     jobs: dict[str, Job] = {}
+    twins: dict[str, str] = {}
     tuned_modules: dict[Source, Tuned] = {}
     for source, variants in config.variants.items():
         files[f"{source.name}/__init__.py"] = f'"""Kernels for {source.name}."""\n'
@@ -42,14 +45,17 @@ def build_package(config: Config, warnings: list[str]) -> dict[str, str]:
         tuned = tuned_knobs(config.path.parent, source, named, warnings)
         modules = tuned_modules[source] = {}
         for name, variant in named.items():
-            jobs[f"{source.name}/{name}.py"] = partial(render_variant, variant)
+            jobs[f"{source.name}/{name}.py"] = partial(
+                render_variant, variant, None, _said
+            )
             shared: dict[str, str] = {}  # cards with the same knobs share a file
             for architecture, knobs in tuned.get(name, {}).items():
                 module = shared.setdefault(repr(knobs), f"{name}__{architecture}")
                 modules.setdefault(name, {})[architecture] = module
                 jobs[f"{source.name}/{module}.py"] = partial(
-                    render_variant, variant, knobs
+                    render_variant, variant, knobs, _said
                 )
+                twins[f"{source.name}/{module}.py"] = f"{source.name}/{name}.py"
         jobs[f"{source.name}/table.py"] = partial(
             render_table, source, variants, modules
         )
@@ -57,8 +63,13 @@ def build_package(config: Config, warnings: list[str]) -> dict[str, str]:
     jobs |= _surface([it for it in config.variants if not it.is_backward])
     for path in sorted(files.keys() & jobs.keys()):
         raise UserError(f"a family's own file has the name of a generated one: {path}")
-    files |= zip(jobs, _in_parallel(list(jobs.values())), strict=True)
-    warnings += _stale_records(config, tuned_modules, files)
+    found: list[str] = []
+    for path, (text, said) in zip(jobs, _in_parallel(list(jobs.values())), strict=True):
+        files[path] = text
+        found += said
+    warnings += [*dict.fromkeys(found), *_stale_records(config, tuned_modules, files)]
+    for path, twin in twins.items():
+        files[path] = without_repeats(files[path], files[twin], Path(twin).stem)
     return files
 
 
@@ -74,7 +85,7 @@ def _stale_records(
             records.append(it)
             jobs.append(partial(kernels_digest, *texts))
     stale: dict[Path, list[str]] = {}
-    for it, digest in zip(records, _in_parallel(jobs), strict=True):
+    for it, (digest, _) in zip(records, _in_parallel(jobs), strict=True):
         if digest != it.digest:
             stale.setdefault(it.path, []).append(it.variant)
     return [stale_warning(*it) for it in stale.items()]
@@ -120,11 +131,12 @@ def _start() -> None:
     gc.set_threshold(50_000)  # syntax trees are many small objects, and no cycles
 
 
-def _run(index: int) -> str:
-    return _jobs[index]()
+def _run(index: int) -> tuple[str, list[str]]:
+    _said.clear()
+    return _jobs[index](), list(_said)
 
 
-def _in_parallel(jobs: Sequence[Job]) -> list[str]:
+def _in_parallel(jobs: Sequence[Job]) -> list[tuple[str, list[str]]]:
     global _jobs
     _jobs = jobs  # forked workers inherit them: families do not pickle
     workers = min(cores(), len(jobs) // 12)

@@ -2,20 +2,33 @@
 
 import ast
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from kernfit.emit.formatting import WIDTH, formatted, formatted_header
-from kernfit.specialize.link import HOST_HELPERS
+from kernfit.specialize.linking.definitions import HOST_HELPERS
 from kernfit.specialize.nodes import mentions
 from kernfit.specialize.syntax import Note, drop_heading, is_docstring, remark
 
 
 def module_text(functions: Sequence[ast.FunctionDef]) -> str:
     """The functions, of which `launch` is the last, below their imports."""
-    used = [it for it in HOST_HELPERS if it in mentions(functions[-1])]
-    helpers = f"\nfrom .._shared.arithmetic import {', '.join(used)}\n"
-    imports = "import triton\nimport triton.language as tl\n" + helpers * bool(used)
-    return imports + unparse(functions)
+    used = {it for function in functions for it in mentions(function)}
+    return imports(used) + unparse(functions)
+
+
+def imports(
+    used: Collection[str], more: Mapping[str, Sequence[str]] | None = None
+) -> str:
+    """Of the names that a module uses. `more` has some by the sibling that they are from."""
+    lines = ["import triton\n"] * ("triton" in used)
+    lines += ["import triton.language as tl\n"] * ("tl" in used)
+    origins = {"._shared.arithmetic": [it for it in HOST_HELPERS if it in used]}
+    relative = "".join(
+        formatted(f"from .{module} import {', '.join(names)}")
+        for module, names in (origins | dict(more or {})).items()
+        if names
+    )
+    return "\n".join(filter(None, ["".join(lines), relative]))
 
 
 def unparse(functions: Sequence[ast.FunctionDef]) -> str:

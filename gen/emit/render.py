@@ -1,12 +1,11 @@
 """From a variant to the source of its module."""
 
 import ast
-import textwrap
 from collections.abc import Mapping
+from dataclasses import replace
 
-from kernfit.config.spelling import spelled
-from kernfit.config.variants import Variant, known_values, may_be_given, parsed
-from kernfit.emit.formatting import WIDTH
+from kernfit.config.variants import Variant, known_values, may_be_given
+from kernfit.emit.heading import heading
 from kernfit.emit.printing import module_text
 from kernfit.errors import UserError
 from kernfit.family import jinja
@@ -19,18 +18,22 @@ from kernfit.spec import (
     Given,
     Input,
     Knob,
+    Output,
     Scalar,
     Size,
+    State,
     Switch,
     Tensor,
     Value,
 )
 from kernfit.specialize import syntax
 from kernfit.specialize.algebra import product
-from kernfit.specialize.definitions import Interface
 from kernfit.specialize.flow import fold_block
 from kernfit.specialize.fold import fold
-from kernfit.specialize.link import Linker, contiguous
+from kernfit.specialize.linking.closure import Interface
+from kernfit.specialize.linking.declared import stride, whole
+from kernfit.specialize.linking.heuristics import heuristic_of
+from kernfit.specialize.linking.link import Linker, contiguous
 from kernfit.specialize.nodes import (
     ElementType,
     TemplateFault,
@@ -40,40 +43,78 @@ from kernfit.specialize.nodes import (
     name,
     value_of,
 )
-from kernfit.specialize.scope import Scope, TensorRef
+from kernfit.specialize.scope import Scope
 from kernfit.templates._shared.assumptions import Product
 
 # What a specialized variant's heuristics count on; the generic one asks the card.
 SHARED_MEMORY = 99 * 1024
+OF_THE_CARD = ("processors", "shared_memory")
 
 
-def render_variant(variant: Variant, tuned: Mapping[str, Value] | None = None) -> str:
+def render_variant(
+    variant: Variant,
+    tuned: Mapping[str, Value] | None = None,
+    warnings: list[str] | None = None,
+) -> str:
     """The module's text. The config's knobs override the `tuned` ones."""
-    source = variant.source
+    source, context = variant.source, None
+
+    def place(line: int, word: str) -> str:
+        if context is None:
+            return str(source.folder / "family.py")
+        exact = jinja.origin(source.folder, source.template, context, line)
+        return exact or jinja.locate(source.folder, source.template, word)
+
     try:
-        scope, statements = host_scope(variant, tuned)
-        heading = _docstring(variant, scope)
-        text = jinja.render(source.folder, source.template, _context(variant, scope))
-        linker = Linker(syntax.parse(text), _interface(variant))
-        return heading + module_text(linker.link(scope, statements))
+        linker, scope, statements = _started(variant, tuned)
+        top = heading(variant, scope, fixed_knobs(variant, scope))
+        context = _context(variant, scope)
+        linker.read(syntax.parse(jinja.render(source.folder, source.template, context)))
+        functions = linker.link(scope, statements)
     except SyntaxError as problem:
         line = (problem.text or "").strip()
-        place = jinja.locate(source.folder, source.template, line)
-        raise UserError(f"{place}: {problem.msg}: {line}") from problem
+        where = place(problem.lineno or 0, line)
+        raise UserError(f"{where}: {problem.msg}: {line}") from problem
     except TemplateFault as fault:
-        place = jinja.locate(source.folder, source.template, fault.word)
-        raise UserError(f"{place}: {fault.message} (in {variant.label})") from fault
-    except (ArithmeticError, LookupError, TypeError, ValueError) as problem:
-        raise UserError(
-            f"{source.folder / source.template}: cannot evaluate an expression for "
-            f"{variant.label}: {type(problem).__name__}: {problem}"
-        ) from problem
+        where = (
+            f"{fault.file}:{fault.line}"
+            if fault.file
+            else place(fault.line, fault.word)
+        )
+        raise UserError(f"{where}: {fault.message} (in {variant.label})") from fault
+    if warnings is not None:
+        warnings += [f"{place(line, '')}: {it}" for line, it in scope.notes.warnings]
+    return top + module_text(functions)
 
 
 def host_scope(
     variant: Variant, tuned: Mapping[str, Value] | None = None
 ) -> tuple[Scope, list[ast.stmt]]:
     """All that is fixed, and statements that compute the knobs which are not."""
+    return _started(variant, tuned)[1:]
+
+
+def _started(
+    variant: Variant, tuned: Mapping[str, Value] | None
+) -> tuple[Linker, Scope, list[ast.stmt]]:
+    scope, linker = _declared(variant), Linker([], _interface(variant))
+    linker.start(scope)
+    chosen = {**(tuned or {}), **variant.knobs}
+    statements = [
+        assign(
+            it.name,
+            (
+                literal(chosen[it.name])
+                if it.name in chosen
+                else heuristic_of(it.heuristic)
+            ),
+        )
+        for it in variant.source.spec.all(Knob)
+    ]
+    return linker, scope, fold_block(statements, scope)
+
+
+def _declared(variant: Variant) -> Scope:
     family = variant.source.spec
     scope = known_values(family, variant.assumptions)
     for fact, it in variant.assumptions.items():
@@ -82,27 +123,24 @@ def host_scope(
                 [*(fold(name(s), scope) for s in it.sizes), const(it.n)]
             )
     scope.bound["generic"] = const(variant.generic)
+    scope.kinds |= {it: whole(it, scope, 2**31 - 1, 1) for it in OF_THE_CARD}
     if not variant.generic:
         scope.bound["shared_memory"] = const(SHARED_MEMORY)
+    strided = _strided(family)
     for tensor in family.all(Tensor):
         sizes = tuple(fold(name(dim), scope) for dim in tensor.dims)
-        dtype = fold(name(tensor.dtype), scope)
-        scope.tensors[tensor.name] = contiguous(tensor.name, sizes, dtype)
-        if tensor in _strided(family):
-            for dim, size in zip(tensor.dims, sizes, strict=True):
+        found = contiguous(tensor.name, sizes, fold(name(tensor.dtype), scope))
+        if tensor in strided:
+            for fact, size in zip(_strides(tensor), sizes, strict=True):
+                scope.kinds[fact] = stride(fact, scope)
                 if value_of(size) == 1 or not may_be_given(tensor, scope):
-                    scope.bound[f"{tensor.name}_stride_{dim}"] = const(0)
+                    scope.bound[fact] = const(0)
             strides = tuple(fold(name(it), scope) for it in _strides(tensor))
-            scope.tensors[tensor.name] = TensorRef(tensor.name, sizes, strides, dtype)
-    chosen = {**(tuned or {}), **variant.knobs}
-    statements = [
-        assign(
-            it.name,
-            literal(chosen[it.name]) if it.name in chosen else parsed(it.heuristic),
+            found = replace(found, strides=strides)
+        scope.tensors[tensor.name] = replace(
+            found, writable=isinstance(tensor, Output | State)
         )
-        for it in family.all(Knob)
-    ]
-    return scope, fold_block(statements, scope)
+    return scope
 
 
 def fixed_knobs(variant: Variant, scope: Scope) -> dict[str, Value]:
@@ -151,41 +189,7 @@ def _interface(variant: Variant) -> Interface:
         it.name for it in inputs if f"{it.name}_aligned" not in variant.assumptions
     ]
     return Interface(
-        [*names, "processors", "shared_memory"],
-        constexprs,
+        [*names, *OF_THE_CARD],
+        constexprs | {"generic", "index_bits"},
         [] if variant.generic else unaligned,
     )
-
-
-def _docstring(variant: Variant, scope: Scope) -> str:
-    source, assumptions = variant.source, variant.assumptions
-    origin = f"Template: {source.folder.name}/{source.template}"
-    if variant.generic:
-        lines = [f"{source.name} for every valid call.", "", origin, "Assumes nothing."]
-        return '"""{}\n"""\n\n'.format("\n".join(lines))
-
-    def listing(values: Mapping[str, object]) -> list[str]:
-        items = [
-            f"{key}={spelled(it)}".replace(" ", "\0") for key, it in values.items()
-        ]
-        wrapped = textwrap.wrap(", ".join(items), WIDTH - 4)
-        return [f"    {line}".replace("\0", " ") for line in wrapped]
-
-    lines = [f"{source.name}, specialized.", "", origin, "Assumes:"]
-    axes = [*source.spec.axes, "index_bits"]
-    lines += listing({it: assumptions[it] for it in axes if it in assumptions})
-    for tensor in source.spec.all(Input):
-        if may_be_given(tensor, scope):
-            sizes = scope.tensors[tensor.name].sizes
-            strides = [
-                "-" if value_of(size) == 1 else str(assumptions.get(it, "any"))
-                for it, size in zip(_strides(tensor), sizes, strict=True)
-            ]
-            aligned = ", aligned" * (f"{tensor.name}_aligned" in assumptions)
-            shape = ", ".join(map(ast.unparse, sizes))
-            lines.append(
-                f"    {tensor.name}: [{shape}], strides ({', '.join(strides)}){aligned}"
-            )
-    if knobs := fixed_knobs(variant, scope):
-        lines += ["Knobs:", *listing(knobs)]
-    return '"""{}\n"""\n\n'.format("\n".join(lines))

@@ -3,14 +3,19 @@
 import functools
 import re
 import traceback
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
 
 import jinja2
 from jinja2.ext import Extension
+from jinja2.lexer import Token, TokenStream
 
 from kernfit.errors import UserError
 from kernfit.family.loading import KERNELS
+
+OPENS, CLOSES = "\ue000", "\ue001"  # of private use, so in no template
+MARKED = re.compile(f"{OPENS}([^{CLOSES}]*){CLOSES}")
 
 
 class AutoIndent(Extension):
@@ -23,6 +28,28 @@ class AutoIndent(Extension):
             return f"{it[1]}{{{{ ({it[2]}) | string | trim | indent({len(it[1])}) }}}}"
 
         return re.sub(r"(?m)^( +)\{\{((?:(?!\}\}).)*)\}\}$", indented, source)
+
+
+class Origins(Extension):
+    """Marks each piece of a template's text with its file and line."""
+
+    def filter_stream(self, stream: TokenStream) -> Iterator[Token]:
+        def mark(line: int) -> str:
+            return f"{OPENS}{stream.filename}:{line}{CLOSES}"
+
+        for token in stream:
+            if token.type == "variable_begin":
+                yield Token(token.lineno, "data", mark(token.lineno))
+            elif token.type == "data":
+                lines = enumerate(token.value.split("\n"), token.lineno)
+                marked = (_before_text(it, mark(number)) for number, it in lines)
+                token = Token(token.lineno, "data", "\n".join(marked))
+            yield token
+
+
+def _before_text(line: str, mark: str) -> str:
+    text = line.lstrip()
+    return line.removesuffix(text) + mark + text if text else line
 
 
 class Symbol:
@@ -58,12 +85,12 @@ class Number(int):
 
 
 @functools.cache
-def environment(folder: Path) -> jinja2.Environment:
+def environment(folder: Path, marked: bool = False) -> jinja2.Environment:
     """Looks in a family's folder, then in `_shared` beside it, then in the built-in one."""
     return jinja2.Environment(
         loader=jinja2.FileSystemLoader(_roots(folder), "utf-8-sig"),
         undefined=jinja2.StrictUndefined,
-        extensions=[AutoIndent],
+        extensions=[AutoIndent, Origins] if marked else [AutoIndent],
         trim_blocks=True,
         lstrip_blocks=True,
         keep_trailing_newline=True,
@@ -84,6 +111,26 @@ def render(folder: Path, template: str, context: dict[str, Any]) -> str:
         if isinstance(problem, jinja2.TemplateNotFound):
             cause = f"no template {problem.name}"
         raise UserError(f"{places[-1] if places else folder}: {cause}") from problem
+
+
+def origin(
+    folder: Path, template: str, context: dict[str, Any], line: int
+) -> str | None:
+    """The template and line that a line of the rendered text comes from.
+
+    The marks could change what a template computes from its macros' text, so they go into
+    a second rendering, which counts only if it has the same lines.
+    """
+    try:
+        marked = environment(folder, True).get_template(template).render(context)
+    except Exception:
+        return None
+    lines, plain = marked.split("\n"), render(folder, template, context).split("\n")
+    if len(lines) != len(plain) or not 0 < line <= len(lines):
+        return None
+    leading = re.match(rf"\s*({MARKED.pattern}\s*)*", lines[line - 1])
+    places = MARKED.findall(leading[0])[-1:] if leading else []
+    return next(iter(places + MARKED.findall(lines[line - 1])), None)
 
 
 def locate(folder: Path, template: str, text: str) -> str:

@@ -1,6 +1,5 @@
 """Finds families by path: the built-in ones, and those beside a config."""
 
-import ast
 import importlib.util
 import keyword
 import re
@@ -12,6 +11,7 @@ from types import ModuleType
 from kernfit import templates
 from kernfit.errors import UserError
 from kernfit.family.conventions import with_conventions
+from kernfit.family.expressions import checked, names_in
 from kernfit.spec import (
     Backward,
     Declaration,
@@ -24,7 +24,6 @@ from kernfit.spec import (
     Input,
     Knob,
     Output,
-    Rule,
     Size,
     State,
     Switch,
@@ -106,7 +105,7 @@ def _load(folder: Path) -> Source:
     if not isinstance(gradients, Backward | None):
         raise UserError(f"{path}: expected BACKWARD = kernfit.spec.Backward(...)")
     _check(family, path)
-    family = with_conventions(family)
+    family = with_conventions(checked(family, path))
     backward = None
     if gradients:
         for state in family.all(State):
@@ -117,6 +116,7 @@ def _load(folder: Path) -> Source:
                 )
         spec = _backward(family, gradients)
         _check(spec, path)
+        spec = checked(spec, path)
         backward = Source(f"{folder.name}_backward", folder, spec, "backward.py.jinja")
     return Source(folder.name, folder, family, backward=backward)
 
@@ -126,7 +126,7 @@ def _backward(family: Family, gradients: Backward) -> Family:
     items: list[Declaration] = []
     forward_only = {it.name for it in family.all(Switch)}
     for it in family.declarations:
-        if isinstance(it, Derived) and forward_only & _names(it.expression):
+        if isinstance(it, Derived) and forward_only & names_in(it.expression):
             forward_only.add(it.name)
         elif not isinstance(it, Output | Knob | Switch):
             items.append(it)
@@ -155,11 +155,6 @@ def _backward(family: Family, gradients: Backward) -> Family:
     return replace(family, declarations=[*items, *gradients.declarations])
 
 
-def _names(expression: str) -> set[str]:
-    nodes = ast.walk(ast.parse(expression.strip(), mode="eval"))
-    return {it.id for it in nodes if isinstance(it, ast.Name)}
-
-
 def _check(family: Family, path: Path) -> None:
     names = [it.name for it in family.declarations if hasattr(it, "name")]
     for name in names:
@@ -167,15 +162,6 @@ def _check(family: Family, path: Path) -> None:
             raise UserError(f"{path}: {name!r} is declared twice")
         if not name.isidentifier() or keyword.iskeyword(name):
             raise UserError(f"{path}: {name!r} is not a Python name")
-    formulas = [it.expression for it in family.all(Derived)]
-    formulas += [it.expression for it in family.all(Rule)]
-    for text in [*formulas, *(it.heuristic for it in family.all(Knob))]:
-        try:
-            ast.parse(text.strip(), mode="eval")
-        except (AttributeError, SyntaxError):
-            raise UserError(
-                f"{path}: {text!r} is not a Python expression in quotes"
-            ) from None
     for size in family.all(Size):
         if not (size.samples or size.choices):
             raise UserError(f"{path}: {size.name} has no samples")

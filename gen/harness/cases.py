@@ -141,7 +141,8 @@ def _pairwise(family: Family, assumptions: Assumptions) -> Iterator[Values]:
     open_axes = [
         it for it, axis in family.axes.items() if axis.choices and len(table[it]) > 1
     ]
-    chance, pool = random.Random(0), []
+    chance = random.Random(0)
+    pool: list[tuple[list[tuple[str, Any]], set[Any]]] = []
     for draw in range(6000 if open_axes else 0):
         if draw >= 600 and len(pool) >= 300:
             break

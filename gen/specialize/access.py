@@ -1,21 +1,42 @@
 """The helpers with which templates address tensors. docs/families.md lists them."""
 
 import ast
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from kernfit.specialize.algebra import binary, conjunction, product
+from kernfit.specialize.algebra import (
+    binary,
+    chain,
+    compare,
+    conjunction,
+    factors,
+    thinned,
+)
+from kernfit.specialize.calls import cast
+from kernfit.specialize.kinds import ranges, shapes
+from kernfit.specialize.kinds.kind import Geometry, ranged
+from kernfit.specialize.kinds.spelling import (
+    bare,
+    firm,
+    having,
+    kind_of,
+    seen_as,
+    settled,
+    typed,
+)
+from kernfit.specialize.memory import transfer
 from kernfit.specialize.nodes import (
     TemplateFault,
     call,
     const,
+    has_effect,
     integer,
-    is_const,
+    literal,
     name,
-    same,
     value_of,
 )
-from kernfit.specialize.scope import INT64, Scope, TensorRef
+from kernfit.specialize.scope import Scope
 
 Fold = Callable[[ast.expr, Scope], ast.expr]
 HELPERS = ("load", "store", "inside", "unravel", "wide", "stride")
@@ -23,122 +44,197 @@ HELPERS = ("load", "store", "inside", "unravel", "wide", "stride")
 
 def wide(index: ast.expr, scope: Scope) -> ast.expr:
     """An index that may be multiplied into an offset."""
-    if scope.index_bits == 32 or integer(index) == 0:
+    if scope.index_bits == 32 and kind_of(index).types <= {"int", "int32", "int64"}:
         return index
-    if same(scope.kind(index).dtype, INT64):
-        return index
-    return call("tl.cast", index, INT64)
+    return cast(index, literal(f"int{scope.index_bits}"), False)
+
+
+def offset(index: ast.expr, stride: ast.expr, scope: Scope) -> ast.expr:
+    """Their product, as wide as offsets are. Those of a valid access do not overflow."""
+    index = bare(index) or index
+    variables, n = factors(stride)
+    if not variables and (n == 1 or integer(index) is not None):
+        return binary(index, ast.Mult(), stride) if n != 1 else index
+    index = wide(index, scope)
+    if isinstance(index, ast.Constant):
+        return chain(variables, n * value_of(index))
+    return chain([index, *variables], n)
+
+
+def held(stride: ast.expr, scope: Scope) -> ast.expr:
+    """A stride as a variable holds it: of one type, whichever tensor it is from."""
+    if not scope.in_kernel:
+        return stride
+    (first, *others), n = factors(stride) if factors(stride)[0] else ([stride], 1)
+    dtype = literal(f"int{scope.index_bits}")
+    return cast(chain([cast(first, dtype, False), *others], n), dtype, False)
 
 
 class Access:
     """`tensor[i, j, ...]`: a pointer, and the masks that its indices have."""
 
     def __init__(self, node: ast.expr, scope: Scope, fold: Fold) -> None:
-        match node:
-            case ast.Subscript(ast.Name(tensor), index) if tensor in scope.tensors:
-                self.tensor = scope.tensors[tensor]
-                self.indices = index.elts if isinstance(index, ast.Tuple) else [index]
-            case _:
-                text = ast.unparse(getattr(node, "value", node))
-                raise TemplateFault(f"{text!r} is not a tensor of this family", text)
+        text = ast.unparse(getattr(node, "value", node))
+        base = fold(node.value, scope) if isinstance(node, ast.Subscript) else node
+        tensor = kind_of(base).tensor
+        if tensor is None or not isinstance(node, ast.Subscript):
+            raise TemplateFault(f"{text!r} is not a tensor of this family", text)
+        if not scope.in_kernel:
+            raise TemplateFault(f"launch() cannot subscript the tensor {text}", text)
+        self.base, self.tensor, self.text = base, tensor, text
+        self.indices = (
+            node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice]
+        )
         self.scope, self.fold = scope, fold
         self.masks: list[ast.expr] = []
-        if len(self.indices) != len(self.tensor.sizes):
+        self.unmasked: list[str] = []
+        if len(self.indices) != len(tensor.sizes):
             raise TemplateFault(
-                f"{tensor} has {len(self.tensor.sizes)} dimensions, "
+                f"{text} has {len(tensor.sizes)} dimensions, "
                 f"but {ast.unparse(node)} has {len(self.indices)} indices",
                 ast.unparse(node),
             )
 
     def pointer(self, shrink: bool = False) -> ast.expr:
         """With `shrink`, a broadcast dimension leaves the tile's shape."""
-        scalars: list[ast.expr] = []
-        tiles: list[ast.expr] = []
+        terms: list[ast.expr] = []
+        idle: list[ast.expr] = []  # tiles that give the pointer no more than a shape
         dims = zip(self.indices, self.tensor.sizes, self.tensor.strides, strict=True)
         for written, size, stride in dims:
             if isinstance(written, ast.Slice):
+                if written.upper or written.step:
+                    raise TemplateFault(f"a view of {self.text} takes `:` or `start:`")
                 written = written.lower or const(0)
-            index = self.fold(written, self.scope)
-            tile = self.scope.kind(index).tile
-            if tile and integer(stride) == 0:
+            index = _without_effect(self.fold(written, self.scope), "an index")
+            kind = kind_of(index)
+            if kind.tile and integer(stride) == 0:
                 if shrink:
                     continue
-                tiles.append(call("tl.zeros_like", index))
-            elif tile:
-                tiles.append(self._term(index, stride))
-            elif integer(size) != 1:
-                scalars.append(self._term(index, stride))
-            self.masks += self._masks(written)
-        result: ast.expr = name(self.tensor.pointer)
-        for term in scalars + tiles:
-            result = binary(result, ast.Add(), term)
-        return result
+                idle.append(index)
+            elif integer(stride) != 0:
+                thin = thinned(index, idle)
+                if kind_of(thin).value != 0 or kind_of(thin).tile:
+                    terms.append(offset(thin, stride, self.scope))
+            masks = list(self._masks(written))
+            self.masks += masks
+            if kind.shape and not masks and not (size and ranges.is_below(kind, size)):
+                self.unmasked.append(ast.unparse(written))
+        result = self.base
+        for term in sorted(terms, key=lambda it: kind_of(it).tile):
+            result = _plus(result, term)
+        for index in idle:
+            kind = kind_of(index)
+            if not shapes.covers(kind_of(result).shape, kind.shape):
+                zeros = ranged(kind.as_tensor, 0, 0).shaped(kind.shape)
+                term = call("tl.zeros_like", firm(index) or index)
+                result = _plus(result, having(term, zeros))
+        return seen_as(result, replace(kind_of(result), tensor=self._view()))
 
-    def view(self, pointer: str) -> TensorRef:
+    def _view(self) -> Geometry | None:
         """The tensor that is left where the indices are `:` or `start:`."""
-        kept = [i for i, it in enumerate(self.indices) if isinstance(it, ast.Slice)]
-        return replace(
-            self.tensor,
-            pointer=pointer,
-            sizes=tuple(self.tensor.sizes[i] for i in kept),
-            strides=tuple(self.tensor.strides[i] for i in kept),
-        )
-
-    def _term(self, index: ast.expr, stride: ast.expr) -> ast.expr:
-        if integer(stride) == 1:
-            return index
-        if is_const(index) and is_const(stride):
-            return product([index, stride])
-        return product([wide(index, self.scope), stride])
+        kept = {i: it for i, it in enumerate(self.indices) if isinstance(it, ast.Slice)}
+        sizes = [None if it.lower else self.tensor.sizes[i] for i, it in kept.items()]
+        strides = [self.tensor.strides[i] for i in kept]
+        return Geometry(tuple(sizes), tuple(strides)) if kept else None
 
     def _masks(self, index: ast.AST) -> Iterator[ast.expr]:
         """An index called `i` is masked by `i_ok`, broadcast as `i` is."""
+        for mask in self._written_masks(index):
+            yield self.fold(mask, self.scope)
+
+    def _written_masks(self, index: ast.AST) -> Iterator[ast.expr]:
         match index:
-            case ast.Name(i) if f"{i}_ok" in self.scope.kinds:
-                yield self.fold(name(f"{i}_ok"), self.scope)
+            case ast.Name(i) if self.scope.has_mask(f"{i}_ok"):
+                yield name(f"{i}_ok")
             case ast.Subscript(inner, axes):
-                for mask in self._masks(inner):
-                    tile = self.scope.kind(mask).tile
+                for mask in self._written_masks(inner):
+                    tile = kind_of(self.fold(mask, self.scope)).tile
                     yield ast.Subscript(mask, axes, ast.Load()) if tile else mask
             case _:
                 for child in ast.iter_child_nodes(index):
-                    yield from self._masks(child)
+                    yield from self._written_masks(child)
+
+
+def _plus(pointer: ast.expr, term: ast.expr) -> ast.expr:
+    shape = shapes.broadcast(kind_of(pointer).shape, kind_of(term).shape)
+    return having(ast.BinOp(pointer, ast.Add(), term), kind_of(pointer).shaped(shape))
+
+
+def _without_effect(node: ast.expr, where: str) -> ast.expr:
+    """These may be written twice or not at all."""
+    if has_effect(node):
+        raise TemplateFault(f"{where} has an effect; assign it to a name first")
+    return node
 
 
 def expand(function: str, node: ast.Call, scope: Scope, fold: Fold) -> ast.expr:
-    if function in ("load", "store"):
+    if function in ("load", "store") and node.args:
         return _transfer(function, node, scope, fold)
-    if function == "stride":
-        tensor = scope.tensors[ast.unparse(node.args[0])]
-        return tensor.strides[value_of(fold(node.args[1], scope))]
-    match function, [fold(it, scope) for it in node.args]:
+    args = [_without_effect(fold(it, scope), f"{function}()") for it in node.args]
+    match function, args:
         case "wide", [index]:
             return wide(index, scope)
+        case "stride", [pointer, dim] if tensor := kind_of(pointer).tensor:
+            return _stride(tensor.strides[value_of(bare(dim))], scope)
         case "inside", [index, size, block]:
-            if (n := integer(block)) and scope.divisor(size) % n == 0:
-                return const(True)
-            return ast.Compare(index, [ast.Lt()], [size])
+            return _inside(index, size, block)
         case "unravel", [index, *sizes]:
-            return _unravel(index, sizes)
+            options = {it.arg: value_of(it.value) for it in node.keywords}
+            if options in ({}, {"masked": True}):
+                return _unravel(index, sizes, bool(options))
     raise TemplateFault(f"wrong arguments in {ast.unparse(node)}", f"{function}(")
 
 
-def _unravel(index: ast.expr, sizes: list[ast.expr]) -> ast.expr:
-    """The coordinates of a flat index into `sizes`, the last varying fastest."""
+def _stride(stride: ast.expr, scope: Scope) -> ast.expr:
+    """As a run-time argument would be. A product of sizes can overflow in a kernel."""
+    if (
+        not scope.in_kernel
+        or isinstance(stride, ast.Name)
+        and kind_of(stride).is_run_time
+    ):
+        return stride
+    if scope.index_bits == 32 and kind_of(stride).types == {"int32"}:
+        return stride
+    return scope.on_host("stride", stride)
+
+
+def _inside(index: ast.expr, size: ast.expr, block: ast.expr) -> ast.expr:
+    mask, lanes = compare(index, ast.Lt(), size), kind_of(index).shape or ()
+    kind, n = kind_of(mask), kind_of(block)
+    if kind.value is ... and ranges.divides(n, kind_of(size)):
+        if math.prod(it for it in lanes if isinstance(it, int)) <= n.value:
+            kind = ranged(kind.types, 1, 1).shaped(kind.shape)
+            return settled(seen_as(mask, kind), kind)
+    return mask
+
+
+def _unravel(index: ast.expr, sizes: list[ast.expr], masked: bool) -> ast.expr:
+    """The coordinates of a flat index into `sizes`, the last varying fastest.
+
+    With `masked`, those of an index past the end may be anything.
+    """
     parts: list[ast.expr] = []
+    is_one = [masked and kind_of(it).value == 1 for it in sizes]
     for i, size in enumerate(sizes):
         part = index
         for inner in reversed(_merged(sizes[i + 1 :])):
             part = binary(part, ast.FloorDiv(), inner)
-        if integer(product(sizes[:i])) != 1:
-            part = binary(part, ast.Mod(), size)
-        parts.append(const(0) if integer(size) == 1 else part)
-    return ast.Tuple(parts, ast.Load())
+        part = part if all(is_one[:i]) else binary(part, ast.Mod(), size)
+        parts.append(typed(0, "int32") if is_one[i] else part)
+    kind = replace(kind_of(const(None)), value=..., parts=tuple(map(kind_of, parts)))
+    return having(ast.Tuple(parts, ast.Load()), kind)
 
 
 def _merged(sizes: list[ast.expr]) -> list[ast.expr]:
     """One divisor if it is a number; dynamic ones stay apart, and cannot overflow."""
-    return [product(sizes)] if all(map(is_const, sizes)) else sizes
+    kinds = [kind_of(it) for it in sizes]
+    numbers = [it.value for it in kinds if type(it.value) is int and it.value > 0]
+    alike = len({it.types for it in kinds}) == 1 and not any(it.tile for it in kinds)
+    if alike and len(numbers) == len(sizes) and math.prod(numbers) < 2**31:
+        if kinds[0].types <= {"int", "int32"}:
+            whole = const(math.prod(numbers))
+            return [whole if kinds[0].is_constexpr else firm(whole) or whole]
+    return sizes
 
 
 def _transfer(function: str, node: ast.Call, scope: Scope, fold: Fold) -> ast.expr:
@@ -146,19 +242,26 @@ def _transfer(function: str, node: ast.Call, scope: Scope, fold: Fold) -> ast.ex
     shrink = bool(value_of(options.pop("shrink", const(False))))
     target = Access(node.args[0], scope, fold)
     pointer = target.pointer(shrink)
-    masks = [*target.masks, options.pop("mask", const(True))]
-    if shrink and not scope.kind(pointer).tile:
-        masks = [it for it in masks if not scope.kind(it).tile]
-    mask = conjunction({ast.dump(it): it for it in masks}.values())
-    options = {"mask": mask, **options}
+    for index in target.unmasked if "mask" not in options else ():
+        problem = (
+            f"{index} has no `_ok` mask, and is not known to stay within {target.text}"
+        )
+        scope.notes.warnings[scope.notes.line, problem] = None
+
+    shape, masks = kind_of(pointer).shape, target.masks
+    if value_of(given := options.pop("mask", const(None))) is not None:
+        masks.append(given)
+    if shrink and shape == ():
+        masks = [it for it in masks if not kind_of(it).tile]
+    needed = {
+        ast.dump(it): it
+        for it in masks
+        if not kind_of(it).truth
+        or has_effect(it)
+        or not shapes.covers(shape, kind_of(it).shape)
+    }
+    options = {"mask": conjunction(needed.values()), **options}
     if function == "load":
         options.setdefault("other", const(0))
-    if value_of(mask) is True:
-        options = {
-            key: it for key, it in options.items() if key not in ("mask", "other")
-        }
-    options = {key: it for key, it in options.items() if value_of(it) is not None}
     values = [fold(it, scope) for it in node.args[1:]]
-    result = call(f"tl.{function}", pointer, *values, **options)
-    vars(result)["dtype"] = target.tensor.dtype
-    return result
+    return transfer(function, [pointer, *values], options)

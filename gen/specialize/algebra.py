@@ -1,39 +1,24 @@
-"""Builds arithmetic and logic in its simplest form."""
+"""Builds arithmetic and logic in the simplest form that has the same type and shape."""
 
 import ast
 import functools
-import operator
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Iterable
+from dataclasses import replace
 
-from kernfit.specialize.nodes import const, integer, is_const, value_of
-
-OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
-    ast.Add: operator.add,
-    ast.Sub: operator.sub,
-    ast.Mult: operator.mul,
-    ast.Div: operator.truediv,
-    ast.FloorDiv: operator.floordiv,
-    ast.Mod: operator.mod,
-    ast.Pow: operator.pow,
-    ast.LShift: operator.lshift,
-    ast.RShift: operator.rshift,
-    ast.BitAnd: operator.and_,
-    ast.BitOr: operator.or_,
-    ast.BitXor: operator.xor,
-    ast.Eq: operator.eq,
-    ast.NotEq: operator.ne,
-    ast.Lt: operator.lt,
-    ast.LtE: operator.le,
-    ast.Gt: operator.gt,
-    ast.GtE: operator.ge,
-    ast.Is: operator.is_,
-    ast.IsNot: operator.is_not,
-    ast.Not: operator.not_,
-    ast.USub: operator.neg,
-    ast.UAdd: operator.pos,
-    ast.Invert: lambda it: (not it) if isinstance(it, bool) else ~it,
-}
+from kernfit.specialize.kinds import dtypes, operations, ranges, shapes
+from kernfit.specialize.kinds.dtypes import TRUTHS, Rule, only
+from kernfit.specialize.kinds.kind import Kind, either, general, ranged, stored
+from kernfit.specialize.kinds.operations import OPERATORS, absorbs, rule_of
+from kernfit.specialize.kinds.spelling import (
+    beside,
+    having,
+    kind_of,
+    settled,
+    stands_for,
+    steady,
+    typed,
+)
+from kernfit.specialize.nodes import const, has_effect, integer, is_const
 
 
 def factors(node: ast.expr) -> tuple[list[ast.expr], int]:
@@ -47,65 +32,237 @@ def factors(node: ast.expr) -> tuple[list[ast.expr], int]:
 
 
 def product(nodes: Iterable[ast.expr]) -> ast.expr:
+    """Of Python integers or of an offset's factors, where the order changes nothing."""
+    parts = [factors(it) for it in nodes]
+    n = functools.reduce(lambda a, it: a * it[1], parts, 1)
+    return chain([it for variables, _ in parts for it in variables], n)
+
+
+def chain(variables: list[ast.expr], n: int) -> ast.expr:
     """Multiplied from the left, so that a 64-bit first factor widens the rest."""
-    variables, n = [], 1
-    for more, m in map(factors, nodes):
-        variables += more
-        n *= m
     if n == 0 or not variables:
         return const(n)
-    if n != 1:
-        variables.append(const(n))
-    return functools.reduce(lambda a, b: ast.BinOp(a, ast.Mult(), b), variables)
+
+    def times(a: ast.expr, b: ast.expr) -> ast.expr:
+        kind = operations.arithmetic(ast.Mult(), kind_of(a), kind_of(b))
+        return having(ast.BinOp(a, ast.Mult(), b), kind)
+
+    return functools.reduce(times, variables + [const(n)] * (n != 1))
 
 
 def binary(left: ast.expr, op: ast.operator, right: ast.expr) -> ast.expr:
-    a, b = value_of(left), value_of(right)
     if is_const(left) and is_const(right):
-        return const(OPERATORS[type(op)](a, b))
-    match op:
-        case ast.Mult() if integer(left) is not None or integer(right) is not None:
-            return product([left, right])
-        case ast.Mult() if factors(left)[1] != 1:
-            return product([left, right])
-        case ast.Add() if a == 0:
-            return right
-        case ast.Add() | ast.Sub() | ast.LShift() | ast.RShift() if b == 0:
-            return left
-        case ast.Sub() if a == 0:
-            return ast.UnaryOp(ast.USub(), right)
-        case ast.Div() if b == 1:
-            return left
-        case ast.FloorDiv() | ast.Mod() if a == 0:
-            return left
-        case ast.FloorDiv() if (n := integer(right)) and factors(left)[1] % n == 0:
-            variables, m = factors(left)
-            return product([*variables, const(m // n)])
-        case ast.BitAnd() if a is True or b is True:
-            return right if a is True else left
-        case ast.BitOr() if a is False or b is False:
-            return right if a is False else left
-    return ast.BinOp(left, op, right)
+        try:
+            return const(OPERATORS[type(op)](left.value, right.value))
+        except ZeroDivisionError:
+            pass  # a call that gets here raises, as the generic variant's does
+    kind = operations.arithmetic(op, kind_of(left), kind_of(right))
+    if is_const(node := settled(ast.BinOp(left, op, right), kind)):
+        return node
+    if not isinstance(node, ast.BinOp):
+        return node
+    if (
+        simpler := _identity(left, op, right) or _regrouped(left, op, right)
+    ) is not None:
+        return simpler
+    left, right, kind = operands(left, op, right, kind)
+    return having(ast.BinOp(left, op, right), kind)
+
+
+def _identity(left: ast.expr, op: ast.operator, right: ast.expr) -> ast.expr | None:
+    """The operand that the other one leaves as it is."""
+    for kept, other in ((left, right), (right, left)):
+        a, b, first = kind_of(kept), kind_of(other), kept is left
+        whole = b.whole and (a.whole or a.types == {dtypes.POINTER})  # -0.0 + 0 is 0.0
+        match op:
+            case ast.Add() | ast.BitOr() | ast.BitXor():
+                idle = whole and b.value == 0
+            case ast.Sub() | ast.LShift() | ast.RShift():
+                idle = first and whole and b.value == 0
+            case ast.Mult():
+                idle = b.value == 1
+            case ast.Div() | ast.FloorDiv():
+                idle = first and b.value == 1 and (whole or isinstance(op, ast.Div))
+            case ast.Mod():
+                idle = first and ranges.is_below(a, b)
+            case ast.BitAnd():
+                idle = a.types <= TRUTHS and b.value is True
+            case _:
+                idle = False
+        if idle and absorbs(a, b, rule_of(op)) and not has_effect(other):
+            return kept
+    return None
+
+
+def _regrouped(left: ast.expr, op: ast.operator, right: ast.expr) -> ast.expr | None:
+    """Gathers the numbers of a product of Python integers, which cannot overflow."""
+    (a, m), (b, n) = factors(left), factors(right)
+    if any(kind_of(it).types != {"int"} or has_effect(it) for it in a + b):
+        return None
+    if isinstance(op, ast.Mult) and (m != 1 or not b):
+        return product([left, right])
+    if isinstance(op, ast.FloorDiv) and not b and n and m % n == 0:
+        return chain(a, m // n)
+    return None
+
+
+def operands(
+    left: ast.expr, op: ast.operator | ast.cmpop, right: ast.expr, kind: Kind
+) -> tuple[ast.expr, ast.expr, Kind]:
+    """As they are best written, and the result's kind with its `as_one`.
+
+    Triton compiles an integer argument of 1 as a constexpr, whose arithmetic is Python's.
+    Where that would show, the operand is made a run-time value again.
+    """
+    left, right = written(left, right, rule_of(op))
+    a, b = kind_of(left), kind_of(right)
+    x, y = (it if it.is_constexpr else it.as_one for it in (a, b))
+    if (a.as_one or b.as_one) and x and y:
+        if isinstance(op, ast.cmpop):
+            loose = operations.comparison(op, x, y)
+        else:
+            loose = operations.arithmetic(op, x, y)
+        rounds = isinstance(op, ast.FloorDiv | ast.Mod) and min(x.low, y.low) < 0
+        narrow = loose.as_tensor <= kind.types & {"int1", "int32"}
+        overflows = not narrow or isinstance(op, ast.LShift)
+        if x.whole and y.whole and loose.whole and not (rounds or overflows):
+            return left, right, replace(kind, as_one=loose)
+        return (steady(left), right, kind) if a.as_one else (left, steady(right), kind)
+    return left, right, kind
+
+
+def written(left: ast.expr, right: ast.expr, rule: Rule) -> tuple[ast.expr, ast.expr]:
+    """Two values that are promoted to one type."""
+
+    def one(node: ast.expr, other: Kind) -> ast.expr:
+        kind = kind_of(node := beside(node, other, rule))
+        if kind.as_one and not other.is_constexpr:
+            alike = stands_for(kind.as_one, stored(kind.as_one), other, rule)
+            return node if alike else steady(node)
+        return node
+
+    right = one(right, kind_of(left))
+    return one(left, kind_of(right)), right
+
+
+def unary(op: ast.unaryop, operand: ast.expr) -> ast.expr:
+    if is_const(operand):
+        return const(OPERATORS[type(op)](operand.value))
+    inner = kind_of(operand)
+    kind = operations.negation(op, inner)
+    if inner.as_one and (inner.as_one.types == {"int"} or isinstance(op, ast.Not)):
+        kind = replace(kind, as_one=operations.negation(op, inner.as_one))
+    else:
+        operand = steady(operand)
+    return settled(ast.UnaryOp(op, operand), kind)
+
+
+def compare(left: ast.expr, op: ast.cmpop, right: ast.expr) -> ast.expr:
+    a, b, test = kind_of(left), kind_of(right), OPERATORS.get(type(op))
+    if test and is_const(left) and is_const(right):
+        return const(test(left.value, right.value))
+    undecided = ranged(only("bool"))
+    if isinstance(op, ast.In | ast.NotIn):
+        values = [a.value, *(it.value for it in b.parts or [Kind()])]
+        if ... not in values:
+            undecided = kind_of(const((a.value in values[1:]) == (type(op) is ast.In)))
+        return settled(ast.Compare(left, [op], [right]), undecided)
+    if test and (b.value is None or isinstance(op, ast.Is | ast.IsNot)):
+        number = not a.types & {dtypes.OTHER, dtypes.POINTER}
+        if b.value is None and (number or a.shape or a.parts is not None):
+            undecided = kind_of(const(test(..., None)))
+        return settled(ast.Compare(left, [op], [right]), undecided)
+    left, right, kind = operands(left, op, right, operations.comparison(op, a, b))
+    return settled(ast.Compare(left, [op], [right]), kind)
+
+
+def thinned(node: ast.expr, dropped: list[ast.expr]) -> ast.expr:
+    """The same once it is broadcast, with scalars for the tiles that are one number."""
+    kind = kind_of(node)
+    if not kind.tile or has_effect(node):
+        return node
+    if kind.whole and kind.value is not ... and len(kind.types) == 1:
+        dropped.append(node)
+        return typed(kind.value, *kind.types)
+    if isinstance(node, ast.BinOp):
+        left, right = thinned(node.left, dropped), thinned(node.right, dropped)
+        if left is not node.left or right is not node.right:
+            return binary(left, node.op, right)
+    return node
+
+
+def lean(node: ast.expr, shape: shapes.Shape = ()) -> ast.expr:
+    """Thinned, if that leaves its shape as it is, or beside `shape` does not matter."""
+    dropped: list[ast.expr] = []
+    thin = thinned(node, dropped)
+    whole = shapes.broadcast(shape, kind_of(thin).shape)
+    covered = all(shapes.covers(whole, kind_of(it).shape) for it in dropped)
+    return thin if covered else node
 
 
 def conjunction(masks: Iterable[ast.expr]) -> ast.expr:
     result: ast.expr = const(True)
-    for mask in masks:
-        result = binary(result, ast.BitAnd(), mask)
+    for index, mask in enumerate(masks):
+        result = binary(result, ast.BitAnd(), mask) if index else mask
     return result
 
 
 def logic(op: ast.boolop, operands: Iterable[ast.expr]) -> ast.expr:
-    """`and` or `or`. Takes operands only until one decides, as Python does."""
+    """`and` or `or`. A constexpr that decides ends it; run-time values are all combined."""
     deciding = isinstance(op, ast.Or)
     kept: list[ast.expr] = []
     for operand in operands:
-        if kept and is_const(kept[-1]):
+        if kept and _is_python(kept[-1], not deciding):
             kept.pop()
-        if is_const(operand) and bool(operand.value) == deciding:
-            kept = [operand] if operand.value is deciding else [*kept, operand]
-            break
         kept.append(operand)
-    if len(kept) > 1 and value_of(kept[-1]) is (not deciding):
-        kept.pop()
-    return kept[0] if len(kept) == 1 else ast.BoolOp(op, kept)
+        if _is_python(operand, deciding):
+            break
+    *before, last = kept
+    tensors = all(kind_of(it).is_run_time for it in before)
+    truths = all(kind_of(it).types <= TRUTHS for it in kept)
+    if before and (tensors or truths):
+        if _is_python(last, not deciding):
+            kept.pop()
+        elif _is_python(last, deciding) and not any(map(has_effect, before)):
+            return last
+    for it in list(kept):
+        if _adds_nothing(it, [each for each in kept if each is not it], deciding):
+            kept.remove(it)
+    if len(kept) == 1:
+        return kept[0]
+    if any(kind_of(it).tile or has_effect(it) for it in kept):
+        kept = [steady(it) for it in kept]
+    return settled(ast.BoolOp(op, kept), _combined(list(map(kind_of, kept)), deciding))
+
+
+def _is_python(node: ast.expr, truth: bool) -> bool:
+    kind = kind_of(node)
+    return kind.is_constexpr and kind.truth is truth and not has_effect(node)
+
+
+def _adds_nothing(node: ast.expr, others: list[ast.expr], deciding: bool) -> bool:
+    kind = kind_of(node)
+    if kind.types != {"int1"} or kind.truth is not (not deciding) or has_effect(node):
+        return False
+    kinds = map(kind_of, others)
+    return any(
+        it.types == {"int1"} and shapes.covers(it.shape, kind.shape) for it in kinds
+    )
+
+
+def _combined(kinds: list[Kind], deciding: bool) -> Kind:
+    truths = [it.truth for it in kinds]
+    if all(it.is_constexpr for it in kinds) and not all(
+        it.types <= TRUTHS for it in kinds
+    ):
+        # An operand that does not decide is the result only if it is the last.
+        return functools.reduce(either, kinds)
+    if not all(it.types <= TRUTHS for it in kinds):
+        return general(Kind(True, types=frozenset().union(*(it.types for it in kinds))))
+    known = deciding if deciding in truths else None if None in truths else not deciding
+    types = frozenset().union(*(it.types for it in kinds))
+    kind = ranged(types) if known is None else ranged(types, int(known), int(known))
+    if any(it.as_one for it in kinds):
+        kind = replace(kind, as_one=ranged(only("bool")))
+    shape = shapes.broadcast(*(it.shape for it in kinds))
+    return kind.shaped(shape if shape == () or types == {"int1"} else None)

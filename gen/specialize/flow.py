@@ -1,79 +1,121 @@
-"""Folds statements in order: constants flow on, and decided branches go."""
+"""Folds statements in order: what is known flows on, and decided branches go."""
 
 import ast
 import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from kernfit.specialize.access import Access
-from kernfit.specialize.algebra import binary
-from kernfit.specialize.fold import fold
+from kernfit.specialize import variables
+from kernfit.specialize.fold import condition, fold
+from kernfit.specialize.kinds.dtypes import POINTER
+from kernfit.specialize.kinds.kind import UNKNOWN
+from kernfit.specialize.kinds.spelling import bare, kind_of, loosened, text_of
+from kernfit.specialize.loops import Steps
 from kernfit.specialize.nodes import (
     TemplateFault,
-    assign,
     assigned,
     callee,
     const,
-    integer,
+    expression,
+    has_effect,
     is_const,
     mentions,
     name,
     same,
+    spelling,
 )
-from kernfit.specialize.scope import Kind, Scope
-from kernfit.specialize.syntax import Note, code, drop_heading, remark, remarked
+from kernfit.specialize.scope import Scope
+from kernfit.specialize.syntax import Note, code, drop_heading, ends, remark, remarked
+from kernfit.specialize.variables import Carried, Statements, assignment
 
 
-def fold_block(body: Sequence[ast.stmt], scope: Scope) -> list[ast.stmt]:
-    result: list[ast.stmt] = []
+def fold_function(body: Sequence[ast.stmt], scope: Scope) -> Statements:
+    """A whole function, whose parameters are in the scope."""
+    scope.own = frozenset(assigned(body))
+    nested = assigned(it for it in body if hasattr(it, "body"))
+    return [*variables.entered(sorted(nested), scope), *fold_block(body, scope)]
+
+
+def fold_block(body: Sequence[ast.stmt], scope: Scope) -> Statements:
+    result: Statements = []
     for statement in body:
         if isinstance(statement, Note):
             result.append(Note(_fill(statement.text, scope)))
             continue
-        folded = _statement(statement, scope)
+        scope.notes.line = line = getattr(statement, "lineno", 0)
+        try:
+            folded = _statement(statement, scope)
+        except TemplateFault as fault:
+            fault.line = fault.line or line
+            raise
+        except (ArithmeticError, LookupError, TypeError, ValueError) as problem:
+            cause = (
+                f"cannot evaluate an expression: {type(problem).__name__}: {problem}"
+            )
+            raise TemplateFault(cause, line=line) from problem
         if isinstance(statement, ast.If | ast.For) and not code(folded):
             drop_heading(result)
-        if len(folded) == 1 and type(folded[0]) is type(statement):
-            remarked(folded[0], remark(folded[0]) or _fill(remark(statement), scope))
+        if folded and type(folded[-1]) is type(statement):
+            if (
+                len(folded) == 1
+                or isinstance(statement, ast.Assign)
+                and _is_single(statement)
+            ):
+                remarked(
+                    folded[-1], remark(folded[-1]) or _fill(remark(statement), scope)
+                )
         result += folded
-        if any(isinstance(it, ast.Return) for it in folded):
+        if ends(folded):
             break
     return result
+
+
+def _is_single(statement: ast.Assign) -> bool:
+    return isinstance(statement.targets[0], ast.Name)
 
 
 def _fill(comment: str, scope: Scope) -> str:
     """Put this variant's sizes into a shape comment such as `# [BLOCK, K]`."""
 
     def size(word: re.Match[str]) -> str:
-        return ast.unparse(scope.bound[word[0]]) if word[0] in scope.bound else word[0]
+        value = scope.lookup(word[0])
+        if value is None or not kind_of(value).whole:
+            return word[0]
+        return spelling(ast.unparse(bare(value) or value))
 
     return re.sub(r"(?<= )\[.*?\]", lambda it: re.sub(r"\w+", size, it[0]), comment)
 
 
-def _statement(statement: ast.stmt, scope: Scope) -> list[ast.stmt]:
+def _statement(statement: ast.stmt, scope: Scope) -> Statements:
     match statement:
-        case ast.Assign(
-            [ast.Name(target)], ast.Subscript(ast.Name(tensor)) as value
-        ) if (tensor in scope.tensors):
-            return _view(target, tensor, value, scope)
         case ast.Assign([ast.Name(target)], value):
-            if callee(value) == "scratch":  # the resolver needs its name
-                vars(value)["target"] = target
-            return _rename(target, fold(value, scope), scope)
-        case ast.Assign([ast.Tuple(targets) as target], value):
-            return _unpack(target, targets, fold(value, scope), scope)
+            return _assign(target, value, scope)
+        case ast.Assign([ast.Tuple(targets)], value) if all(
+            isinstance(it, ast.Name) for it in targets
+        ):
+            return _unpack(mentions(statement.targets[0]), fold(value, scope), scope)
         case ast.AugAssign(ast.Name(target), op, value):
-            return _update(target, op, fold(value, scope), scope)
+            result = _assign(target, ast.BinOp(name(target), op, value), scope)
+            match result[-1:]:
+                case [
+                    ast.Assign([ast.Name() as variable], ast.BinOp(left, last, right))
+                ]:
+                    if same(left, name(variable.id)) and same(op, last):
+                        result[-1] = ast.AugAssign(variable, op, right)
+            return result
+        case ast.AnnAssign(ast.Name(target), annotation, ast.expr() as value):
+            if scope.in_kernel and same(annotation, expression("tl.constexpr")):
+                return _constant(target, annotation, fold(value, scope), scope)
+            return _assign(target, value, scope)
         case ast.If():
             return _branch(statement, scope)
-        case ast.For(ast.Name()):
+        case ast.For(ast.Name(), orelse=[]) | ast.While(orelse=[]):
             return _loop(statement, scope)
-        case ast.While(test, body):
-            scope.forget(assigned(body))
-            test = fold(test, scope)
-            return [ast.While(test, _repeated(body, scope), [])]
+        case ast.Expr(ast.Constant()):
+            return [statement]
         case ast.Expr(value):
-            return [ast.Expr(fold(value, scope))]
+            value = fold(value, scope)
+            return [ast.Expr(value)] if has_effect(value) or not scope.in_kernel else []
         case ast.Return(value):
             return [ast.Return(value and fold(value, scope))]
         case ast.Pass():
@@ -82,107 +124,123 @@ def _statement(statement: ast.stmt, scope: Scope) -> list[ast.stmt]:
     raise TemplateFault(f"templates cannot hold this kind of statement: {line}", line)
 
 
-def _rename(target: str, value: ast.expr, scope: Scope) -> list[ast.stmt]:
-    """An assignment, which may give a tensor, or one of two of a shape, another name."""
-    match value:
-        case ast.Name(tensor) if tensor in scope.tensors:
-            scope.tensors[target] = scope.tensors[tensor]
-            return []
-        case ast.IfExp(test, ast.Name(a), ast.Name(b)) if {
-            a,
-            b,
-        } <= scope.tensors.keys():
-            first, second = scope.tensors[a], scope.tensors[b]
-            names = [f"{target}_stride_{i}" for i in range(len(first.strides))]
-            pairs = zip(names, first.strides, second.strides, strict=True)
-            choices = [
-                _assign(it, ast.IfExp(test, x, y), scope)[0] for it, x, y in pairs
-            ]
-            dtype = first.dtype if same(first.dtype, second.dtype) else None
-            strides = tuple(map(name, names))
-            scope.tensors[target] = replace(
-                first, pointer=target, strides=strides, dtype=dtype
-            )
-            return [*choices, *_assign(target, value, scope)]
-    return _assign(target, value, scope)
+def _assign(target: str, written: ast.expr, scope: Scope) -> Statements:
+    value = fold(written, scope)
+    if isinstance(written, ast.BinOp):
+        value = variables.moved(target, value, scope)
+    root, kind = value, kind_of(value)
+    while isinstance(root, ast.BinOp):
+        root = root.left
+    if isinstance(root, ast.Name) and kind.types == {POINTER} and not kind.tile:
+        if target in mentions(written) and root.id != target + scope.mark:
+            scope.notes.views.setdefault(target + scope.mark, root.id)
+    statements = assignment(target, value, scope)
+    if callee(written) == "scratch":
+        scope.bound.pop(target, None)  # an absent buffer is still passed by its name
+    return statements
 
 
-def _assign(target: str, value: ast.expr, scope: Scope) -> list[ast.stmt]:
-    if same(value, name(target)):
-        return []
-    kind = scope.kind(value)
+def _constant(
+    target: str, annotation: ast.expr, value: ast.expr, scope: Scope
+) -> Statements:
+    value = loosened(value) or value
+    if not kind_of(value).is_constexpr:
+        raise TemplateFault(f"{target} is a tl.constexpr, but its value is not")
     scope.forget([target])
-    scope.kinds[target] = kind
-    if isinstance(value, ast.Constant | ast.Name):
+    scope.kinds[target + scope.mark] = replace(kind_of(value), text=text_of(value))
+    if is_const(value):
         scope.bound[target] = value
-    return [assign(target, value)]
+    return [
+        ast.AnnAssign(ast.Name(target + scope.mark, ast.Store()), annotation, value, 1)
+    ]
 
 
-def _update(
-    target: str, op: ast.operator, value: ast.expr, scope: Scope
-) -> list[ast.stmt]:
-    result = binary(scope.bound.get(target, name(target)), op, value)
-    if target in scope.bound or same(result, name(target)):
-        return _assign(target, result, scope)
-    scope.kinds[target] = scope.kind(result)
-    scope.forget([target])
-    return [ast.AugAssign(name(target), op, value)]
-
-
-def _unpack(
-    target: ast.expr, targets: list[ast.expr], value: ast.expr, scope: Scope
-) -> list[ast.stmt]:
-    names = mentions(target)
+def _unpack(targets: list[str], value: ast.expr, scope: Scope) -> Statements:
+    own = [it + scope.mark for it in targets]
     if isinstance(value, ast.Tuple) and len(value.elts) == len(targets):
-        if not any(
-            set(names[:i]) & set(mentions(it)) for i, it in enumerate(value.elts)
-        ):
-            pairs = zip(names, value.elts, strict=True)
-            return [it for pair in pairs for it in _assign(*pair, scope)]
-    kind = Kind(scope.kind(value).tile)
-    scope.forget(names)
-    scope.kinds.update(dict.fromkeys(names, kind))
-    return [ast.Assign([target], value)]
+        if not any(set(own[:i]) & _needs(it) for i, it in enumerate(value.elts)):
+            pairs = zip(targets, value.elts, strict=True)
+            return [it for pair in pairs for it in assignment(*pair, scope)]
+    whole = kind_of(value)
+    kinds = whole.parts or [replace(UNKNOWN, inputs=whole.inputs)] * len(targets)
+    if len(kinds) != len(targets):
+        raise TemplateFault(
+            f"{len(kinds)} values are unpacked into {len(targets)} names"
+        )
+    before = variables.declared(targets, kinds, scope)
+    stores: list[ast.expr] = [ast.Name(it, ast.Store()) for it in own]
+    return [*before, ast.Assign([ast.Tuple(stores, ast.Store())], value)]
 
 
-def _view(target: str, tensor: str, value: ast.expr, scope: Scope) -> list[ast.stmt]:
-    """`q = q[b, :, h, :]` moves the pointer, and leaves a tensor of two dimensions."""
-    access = Access(value, scope, fold)
-    pointer = access.pointer()
-    if not any(isinstance(it, ast.Slice) for it in access.indices):
-        return _assign(target, pointer, scope)
-    moved = access.tensor.pointer if target == tensor else target
-    scope.tensors[target] = access.view(moved)
-    return [] if same(pointer, name(moved)) else [assign(moved, pointer)]
+def _needs(value: ast.expr) -> set[str]:
+    tensor = kind_of(value).tensor
+    return {
+        it
+        for each in (value, *(tensor.strides if tensor else ()))
+        for it in mentions(each)
+    }
 
 
-def _branch(branch: ast.If, scope: Scope) -> list[ast.stmt]:
+def _branch(branch: ast.If, scope: Scope) -> Statements:
     test = fold(branch.test, scope)
-    if is_const(test):
-        return fold_block(branch.body if test.value else branch.orelse, scope)
-    yes, no = scope.fork(), scope.fork()
-    body, other = fold_block(branch.body, yes), fold_block(branch.orelse, no)
-    scope.join(yes, no)
-    return [ast.If(test, body, other)]
+    known = kind_of(test)
+    sides = [assigned(it) for it in (branch.body, branch.orelse)]
+    partly = {
+        it
+        for it in sides[0] ^ sides[1]
+        if it.endswith("_ok") and not scope.has_mask(it)
+    }
+    if known.truth is not None and not has_effect(test):
+        result = fold_block(branch.body if known.truth else branch.orelse, scope)
+    else:
+        ways = [(scope.fork(), it) for it in (branch.body, branch.orelse)]
+        ways = [(inner, fold_block(body, inner)) for inner, body in ways]
+        result = [ast.If(condition(test), ways[0][1], ways[1][1])]
+        going = [it for it in ways if not ends(it[1])] or ways[:1]
+        if len(going) == 1:
+            vars(scope).update(vars(going[0][0]))
+        else:
+            for mask in sorted(partly) if known.is_constexpr else ():
+                if any(inner.has_mask(mask) for inner, _ in ways):
+                    for inner, body in ways:
+                        if not inner.has_mask(mask):
+                            body += assignment(mask, const(True), inner)
+            variables.meet(scope, ways)
+    if not known.is_constexpr:
+        scope.ended |= partly
+    return result
 
 
-def _loop(loop: ast.For, scope: Scope) -> list[ast.stmt]:
-    (variable,) = mentions(loop.target)
-    steps = fold(loop.iter, scope)
-    if isinstance(steps, ast.Call):
-        bounds = [it for it in map(integer, steps.args) if it is not None]
-        if len(bounds) == len(steps.args) and len(trips := range(*bounds)) <= 1:
-            if not trips:
-                return []
-            _assign(variable, const(trips[0]), scope)
-            return fold_block(loop.body, scope)
-    scope.forget({variable, *assigned(loop.body)})
-    scope.kinds[variable] = Kind()
-    return [ast.For(loop.target, steps, _repeated(loop.body, scope), [])]
-
-
-def _repeated(body: Sequence[ast.stmt], scope: Scope) -> list[ast.stmt]:
-    inner = scope.fork()
-    result = fold_block(body, inner)
-    scope.join(scope.fork(), inner)
+def _loop(loop: ast.For | ast.While, scope: Scope) -> Statements:
+    names = sorted(assigned([loop]))
+    fresh = {it for it in names if it.endswith("_ok") and not scope.has_mask(it)}
+    steps = Steps(fold(loop.iter, scope), scope) if isinstance(loop, ast.For) else None
+    counter = mentions(loop.target)[0] if isinstance(loop, ast.For) else ""
+    if steps and steps.is_empty:
+        result = []
+    elif steps and steps.single is not None:
+        result = assignment(counter, steps.single, scope)
+        if steps.kind.is_constexpr:
+            scope.bound[counter] = steps.single
+        result += fold_block(loop.body, scope)
+    else:
+        carried = Carried(names, scope)
+        while True:
+            inner = scope.fork()
+            if steps:
+                inner.kinds[counter + scope.mark] = steps.kind
+            test = fold(getattr(loop, "test", const(True)), inner)
+            body = fold_block(loop.body, inner)
+            if not carried.widen(inner):
+                break
+        body += [] if ends(body) else carried.closing(inner)
+        carried.leave(inner)
+        target = ast.Name(counter + scope.mark, ast.Store())
+        again = (
+            ast.For(target, steps.node, body, [])
+            if steps
+            else ast.While(test, body, [])
+        )
+        result = [*carried.before, again]
+    scope.ended |= fresh
     return result

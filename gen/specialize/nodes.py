@@ -1,19 +1,26 @@
 """Small tools for Python syntax trees."""
 
 import ast
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeGuard
 
 from kernfit.templates._shared.arithmetic import ITEMSIZES
 
+MARK = "#"
+
 
 class TemplateFault(Exception):
-    """A template asks for something that cannot be. `word` helps to find its line."""
+    """A template asks for something that cannot be.
 
-    def __init__(self, message: str, word: str) -> None:
-        super().__init__(message, word)
-        self.message, self.word = message, word
+    `line` is of the rendered text, unless there is a `file`. Without one, `word` helps
+    to find the place.
+    """
+
+    def __init__(self, message: str, word: str = "", line: int = 0) -> None:
+        super().__init__(message, word, line)
+        self.message, self.word, self.line = message, word, line
+        self.file: str | None = None
 
 
 @dataclass(frozen=True)
@@ -37,6 +44,11 @@ def literal(value: Any) -> ast.Constant:
 
 def name(identifier: str) -> ast.Name:
     return ast.Name(identifier, ast.Load())
+
+
+def spelling(identifier: str) -> str:
+    """A variable's name in the template. Its mark tells it from others of that name."""
+    return identifier.partition(MARK)[0]
 
 
 def expression(text: str) -> ast.expr:
@@ -105,6 +117,32 @@ def mentions(node: ast.AST) -> list[str]:
         parts = ast.iter_child_nodes(node)
         vars(node)["mentions"] = [it for part in parts for it in mentions(part)]
     return vars(node)["mentions"]
+
+
+def effective(node: ast.Call) -> ast.Call:
+    """A call that does more than give a value."""
+    vars(node)["effect"] = True
+    return node
+
+
+def has_effect(node: ast.AST) -> bool:
+    if type(node) is ast.Name or type(node) is ast.Constant:
+        return False
+    if "effect" not in vars(node):
+        vars(node)["effect"] = any(map(has_effect, ast.iter_child_nodes(node)))
+    return bool(vars(node)["effect"])
+
+
+def renamed(node: Any, names: Mapping[str, ast.expr]) -> Any:
+    """A copy of an expression with these names replaced. What is known of it stays."""
+    if isinstance(node, ast.Name):
+        return names.get(node.id, node)
+    if names.keys().isdisjoint(mentions(node)):
+        return node
+    result = rebuilt(node, lambda it: renamed(it, names))
+    kept = {it: vars(node)[it] for it in ("known", "effect") if vars(node).get(it)}
+    vars(result).update(kept)
+    return result
 
 
 def rebuilt(node: Any, change: Callable[[ast.expr], ast.expr]) -> Any:

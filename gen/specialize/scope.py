@@ -1,38 +1,62 @@
 """What is known at one point of a function."""
 
 import ast
-import math
-from collections.abc import Callable, Iterable, Mapping
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
-from kernfit.specialize.algebra import factors
-from kernfit.specialize.nodes import callee, integer, is_const, literal, same, value_of
+from kernfit.specialize.kinds.dtypes import POINTER, RUN_TIME, only
+from kernfit.specialize.kinds.kind import UNKNOWN, Geometry, Kind
+from kernfit.specialize.kinds.spelling import bare, having, kind_of, text_of
+from kernfit.specialize.nodes import MARK, integer, name
 from kernfit.templates._shared.assumptions import AtMost, MultipleOf
-
-FLOAT32, INT64 = literal("float32"), literal("int64")
 
 
 @dataclass(frozen=True)
 class TensorRef:
-    """A pointer that can be subscripted."""
+    """A declared tensor."""
 
     pointer: str
     sizes: tuple[ast.expr, ...]
     strides: tuple[ast.expr, ...]
-    dtype: ast.expr | None
+    dtype: ast.expr
+    writable: bool = True
+
+    @functools.cached_property
+    def kind(self) -> Kind:
+        return Kind(
+            dtype=text_of(self.dtype),
+            types=only(POINTER),
+            holds=kind_of(self.dtype).holds & RUN_TIME,
+            inputs=frozenset() if self.writable else frozenset([self.pointer]),
+            tensor=Geometry(tuple(map(kind_of, self.sizes)), self.strides),
+        )
 
 
-@dataclass(frozen=True)
-class Kind:
-    """Of a value: whether it may be a tile, and its dtype if that is certain."""
+@dataclass
+class Notes:
+    """What all the functions of one variant share."""
 
-    tile: bool = False
-    dtype: ast.expr | None = None
+    line: int = 0  # of the statement that is being folded
+    declared: frozenset[str] = frozenset()
+    warnings: dict[tuple[int, str], None] = field(default_factory=dict)
+    views: dict[str, str] = field(default_factory=dict)  # the pointer that each narrows
+    numbers: Iterator[int] = field(default_factory=itertools.count)
+
+    def fresh(self, spelled: str = "") -> str:
+        """A variable that is no other."""
+        return f"{spelled}{MARK}{next(self.numbers)}"
 
 
 @dataclass
 class Scope:
-    """`bound` replaces names. `resolve` gets the first look at each call."""
+    """A name means what `bound` puts in its place, else the function's own variable, else
+    a declared value, else what `outer` gives.
+
+    An own variable is its name with the function's `mark`, so that no assignment touches
+    another function's. `kinds` is by variable. `resolve` gets the first look at each call.
+    """
 
     bound: dict[str, ast.expr]
     tensors: dict[str, TensorRef]
@@ -41,103 +65,51 @@ class Scope:
     kinds: dict[str, Kind] = field(default_factory=dict)
     in_kernel: bool = False
     resolve: Callable[[ast.Call, "Scope"], ast.expr | None] = lambda *_: None
+    outer: Callable[[str], ast.expr | None] = lambda _: None
+    on_host: Callable[[str, ast.expr], ast.expr] = lambda _, value: value
+    mark: str = ""
+    own: frozenset[str] = frozenset()  # the names that the function assigns anywhere
+    ended: frozenset[str] = frozenset()  # masks that were set in a block that is over
+    grid: Kind = UNKNOWN
+    notes: Notes = field(default_factory=Notes)
 
     def fork(self) -> "Scope":
-        return replace(
-            self,
-            bound=dict(self.bound),
-            tensors=dict(self.tensors),
-            kinds=dict(self.kinds),
-        )
+        return replace(self, bound=dict(self.bound), kinds=dict(self.kinds))
+
+    def lookup(self, identifier: str) -> ast.expr | None:
+        variable = identifier + self.mark
+        if (value := self.bound.get(identifier)) is not None:
+            if isinstance(value, ast.Name) and variable in self.kinds:
+                return having(name(value.id), self._through(value, variable))
+            return value
+        for it in (variable, identifier):
+            if (kind := self.kinds.get(it)) is not None:
+                node = having(name(it), kind)
+                return (bare(node) or node) if kind.is_constexpr else node
+        if tensor := self.tensors.get(identifier):
+            return having(name(tensor.pointer), tensor.kind)
+        return self.outer(identifier)
+
+    def _through(self, alias: ast.Name, variable: str) -> Kind:
+        """An alias is what it was copied from, seen as the variable's tensor."""
+        kind, own = kind_of(alias), self.kinds[variable]
+        return kind if kind.tensor is own.tensor else replace(kind, tensor=own.tensor)
+
+    def has_mask(self, identifier: str) -> bool:
+        is_set = identifier in self.bound or identifier + self.mark in self.kinds
+        return is_set and identifier not in self.ended
 
     def forget(self, names: Iterable[str]) -> None:
         """These names change, so neither they nor their aliases stand for anything."""
-        changed = set(names)
+        changed = {it: it + self.mark for it in names}
+        variables = set(changed.values())
         for key, value in list(self.bound.items()):
-            if key in changed or (isinstance(value, ast.Name) and value.id in changed):
+            if key in changed or getattr(value, "id", None) in variables:
                 del self.bound[key]
-
-    def join(self, a: "Scope", b: "Scope") -> None:
-        """Keep what holds after either branch."""
-        self.bound = {k: v for k, v in a.bound.items() if same(v, b.bound.get(k))}
-        self.tensors = a.tensors | b.tensors
-        self.kinds = a.kinds | b.kinds
-        for key in a.kinds.keys() & b.kinds.keys():
-            self.kinds[key] = _either(a.kinds[key], b.kinds[key])
-
-    def divisor(self, node: ast.expr) -> int:
-        """A number that certainly divides this one."""
-        variables, n = factors(node)
-        for it in variables:
-            if isinstance(limit := self.limits.get(getattr(it, "id", "")), MultipleOf):
-                n *= limit.n
-        return n
 
     def ceiling(self, node: ast.expr) -> int | None:
         limit = self.limits.get(getattr(node, "id", ""))
-        return limit.n if isinstance(limit, AtMost) else integer(node)
-
-    def bounds(self, node: ast.expr) -> tuple[int, float] | None:
-        """The least and the most that a size can be, if the variant limits it."""
-        limit = self.limits.get(getattr(node, "id", ""))
-        if isinstance(limit, MultipleOf):
-            return limit.n, math.inf
-        return None if limit is None else (0, limit.n)
+        return limit.n if isinstance(limit, AtMost) else integer(bare(node) or node)
 
     def kind(self, node: ast.expr) -> Kind:
-        match node:
-            case ast.Name(identifier):
-                return self.kinds.get(identifier, Kind())
-            case ast.Subscript(value):
-                return Kind(True, self.kind(value).dtype)
-            case ast.UnaryOp(ast.USub(), value):
-                return self.kind(value)
-            case ast.IfExp(_, a, b):
-                return _either(self.kind(a), self.kind(b))
-            case ast.BinOp():
-                return self._arithmetic(node)
-            case ast.Call():
-                return self._call(node)
-        parts = [it for it in ast.iter_child_nodes(node) if isinstance(it, ast.expr)]
-        return Kind(any(self.kind(it).tile for it in parts))
-
-    def _arithmetic(self, node: ast.BinOp) -> Kind:
-        a, b = self.kind(node.left), self.kind(node.right)
-        tile = a.tile or b.tile
-        if same(a.dtype, FLOAT32) or same(b.dtype, FLOAT32):
-            other = b.dtype if same(a.dtype, FLOAT32) else a.dtype
-            return Kind(
-                tile, None if repr(value_of(other)) == "tl.float64" else FLOAT32
-            )
-        wide = same(a.dtype, INT64) or same(b.dtype, INT64)
-        floats = isinstance(node.op, ast.Div) or isinstance(value_of(node.right), float)
-        return Kind(tile, INT64 if wide and not floats else None)
-
-    def _call(self, node: ast.Call) -> Kind:
-        operands = [*node.args, *(it.value for it in node.keywords)]
-        match callee(node), node.func:
-            case "tl.arange", _:
-                return Kind(True)
-            case "tl.zeros" | "tl.full", _:
-                return Kind(True, operands[-1])
-            case "tl.dot", _:
-                return Kind(True, FLOAT32)
-            case "tl.trans", _:
-                return self.kind(operands[0])
-            case "tl.cast", _:
-                return Kind(self.kind(operands[0]).tile, operands[1])
-            case "tl.load", _:
-                return Kind(self.kind(operands[0]).tile, getattr(node, "dtype", None))
-            case "tl.program_id", _:
-                return Kind()
-            case function, ast.Attribute(value, "to") if not function.startswith("tl."):
-                return Kind(self.kind(value).tile, operands[0])
-            case function, _ if function.startswith("tl."):
-                return Kind(any(self.kind(it).tile for it in operands))
-        return Kind(
-            getattr(node, "tile", self.in_kernel and not all(map(is_const, operands)))
-        )
-
-
-def _either(a: Kind, b: Kind) -> Kind:
-    return Kind(a.tile or b.tile, a.dtype if same(a.dtype, b.dtype) else None)
+        return kind_of(node)

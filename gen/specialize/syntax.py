@@ -67,3 +67,12 @@ def is_docstring(statement: ast.stmt) -> bool:
 
 
 __getattr__ = found_in("kernfit.emit.printing")
+
+
+def ends(body: Sequence[ast.stmt]) -> bool:
+    """Whether every way through it returns."""
+    match code(body)[-1:]:
+        case [ast.If(_, yes, no)]:
+            return ends(yes) and ends(no)
+        case last:
+            return any(isinstance(it, ast.Return) for it in last)

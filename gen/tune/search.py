@@ -8,8 +8,9 @@ from typing import Any
 
 from kernfit.config.variants import Variant
 from kernfit.emit.render import SHARED_MEMORY, fixed_knobs, host_scope
+from kernfit.family.expressions import called
 from kernfit.harness.cases import completed, evaluate, sample_cases
-from kernfit.spec import Knob, Value
+from kernfit.spec import Knob, Value, ceiling, known
 from kernfit.tune.candidates import Measurement
 
 Knobs = tuple[tuple[str, Value], ...]
@@ -47,17 +48,20 @@ class Search:
         ]
         self._values = completed(family, sample_cases(variant)[0].values)
         self._values |= {"processors": processors, "shared_memory": SHARED_MEMORY}
-        self._values |= {
-            "generic": False,
-            "known": lambda _: False,
-            "ceiling": lambda it: it,
-        }
+        self._values |= {"generic": False, "known": known, "ceiling": ceiling}
+        self._values["index_bits"] = variant.assumptions.get("index_bits", 64)
 
     def _effective(self, knobs: Knobs) -> dict[str, Any]:
         values = dict(self._values)
         chosen = fixed_knobs(self.variant, host_scope(self.variant, dict(knobs))[0])
         for knob in self.variant.source.spec.all(Knob):
-            values[knob.name] = chosen.get(knob.name, evaluate(knob.heuristic, values))
+            rule = knob.heuristic
+            usual = (
+                evaluate(rule, values)
+                if isinstance(rule, str)
+                else called(rule, values)
+            )
+            values[knob.name] = chosen.get(knob.name, usual)
         return values
 
     @property

@@ -18,7 +18,18 @@ from kernfit.spec import (
     Slots,
     State,
     Switch,
+    itemsize,
 )
+
+
+def warps(slim: bool, row_bytes: int, work: str, TRANSPOSED: bool) -> int:
+    broad = row_bytes > 128 * itemsize(work) and not TRANSPOSED
+    return 2 if slim else 8 if broad else 4
+
+
+def stages(row_bytes: int, work: str, normalize: bool, TRANSPOSED: bool) -> int:
+    light = row_bytes < 512 and (work != "float16" or normalize)
+    return 1 if row_bytes > 1024 else 3 if TRANSPOSED or light else 2
 
 
 def tiling(whole: str, work: str) -> list[Knob]:
@@ -42,16 +53,8 @@ def tiling(whole: str, work: str) -> list[Knob]:
         Knob("BLOCK_V", "max(16, min(64, 32768 // row_bytes))", (16, 32, 64, 128)),
         # On two warps, narrow heads stay off Hopper's wgmma: see docs/design.md.
         Knob("slim", "min(K, V) <= 8 * itemsize(work) and max(K, V) <= 128"),
-        Knob(
-            "WARPS",
-            "2 if slim else 8 if row_bytes > 128 * itemsize(work) and not TRANSPOSED else 4",
-            (2, 4, 8),
-        ),
-        Knob(
-            "STAGES",
-            "1 if row_bytes > 1024 else 3 if TRANSPOSED or row_bytes < 512 and (work != float16 or normalize) else 2",
-            (1, 2, 3, 4, 5),
-        ),
+        Knob("WARPS", warps, (2, 4, 8)),
+        Knob("STAGES", stages, (1, 2, 3, 4, 5)),
         Knob(
             "WAVES",
             "4 if WARPS == 2 else 2 if row_bytes <= 128 else 1",

@@ -40,8 +40,7 @@ def reference(
         for pool, new in zip(pools, finals, strict=True):
             scatter(pool, slots, new)
         for i in padding(pools[0], slots):
-            rows = i if cu_seqlens is None else (0, slice(*cu_seqlens[i : i + 2]))
-            o[rows] = 0
+            o[i if cu_seqlens is None else (0, slice(*cu_seqlens[i : i + 2]))] = 0
             for it in (*finals, *chunks):
                 it[i] = 0
         return o, final if output_final_state else None, *chunks

@@ -13,6 +13,7 @@ from kernfit.spec import (
     Output,
     Size,
     Switch,
+    cdiv,
 )
 
 CALL: list[Declaration] = [
@@ -40,6 +41,36 @@ CALL: list[Declaration] = [
     Input("U2s", "terms inputs rank"),
     Input("bias", "outputs", "bias_dtype", "has_bias"),
 ]
+
+
+def one_pass(
+    narrow: bool, few: bool, inputs: int, outputs: int, rows: int, wave: int
+) -> bool:
+    """One pass needs a small layer, or rows that nearly fill whole waves."""
+    full = not few and rows >= 0.8 * wave * cdiv(rows, wave)
+    return narrow and (inputs + outputs <= 2048 or full)
+
+
+def stages(work: str, few: bool, FUSED: bool, broad: bool, waves: int) -> int:
+    """With three, a processor holds two programs, which evens out a part-filled wave."""
+    uneven = not (few or FUSED or broad) and waves > 1
+    return 3 if work == "float32" or uneven else 4
+
+
+def streamed(
+    narrow: bool, few: bool, terms: int, rank: int, rows: int, wave: int
+) -> bool:
+    """Rows stay in place where whole copies of them nearly fill the card."""
+    suits = narrow and not few and terms * rank > 64 and rank % 8 == 0
+    return suits and rows >= 1024 and rows * (wave // rows) >= 0.85 * wave
+
+
+def joined(terms: int, rank: int, rows: int, STREAMED: bool, generic: bool) -> bool:
+    """Copying the factors pays where their rows are unaligned, or their strides open."""
+    pays = rows >= 512 if rank % 8 else generic and rows >= 4096
+    return terms * rank > 64 and not STREAMED and pays
+
+
 TILES = (16, 32, 64, 128, 256)
 KNOBS = [
     Knob("work", "dtype"),
@@ -54,11 +85,7 @@ KNOBS = [
     Knob("waves", "cdiv(cdiv(rows, 128) * cdiv(width, 128), processors)"),
     Knob("broad_waves", "cdiv(cdiv(rows, 128) * cdiv(width, 256), processors)"),
     Knob("broad", "work != float32 and not few and 7 * broad_waves < 4 * waves"),
-    Knob(
-        "FUSED",
-        "narrow and (inputs + outputs <= 2048 or rows >= 0.8 * wave * cdiv(rows, wave))",
-        (True, False),
-    ),
+    Knob("FUSED", one_pass, (True, False)),
     Knob("BLOCK_M", "16 if ceiling(rows) <= 16 else 64 if few else 128", TILES),
     Knob("BLOCK_W", "64 if few else 256 if broad else 128", TILES),
     Knob(
@@ -68,29 +95,13 @@ KNOBS = [
     ),
     Knob("BLOCK_O", "64 if few else 128", TILES),
     Knob("WARPS", "4 if few else 8", (2, 4, 8)),
-    # With three, a processor holds two programs, which evens out a part-filled wave.
-    Knob(
-        "STAGES",
-        "3 if work == float32 or not (few or FUSED or broad) and waves > 1 else 4",
-        (2, 3, 4, 5, 6),
-    ),
+    Knob("STAGES", stages, (2, 3, 4, 5, 6)),
     Knob("UP_DEPTH", "32 if work == float32 else 128 if few else 64", TILES),
     Knob("UP_WARPS", "4 if few else 8", (2, 4, 8)),
     Knob("UP_STAGES", "3", (1, 2, 3, 4)),
     Knob("WAVES", "1", (1, 2, 4)),
-    Knob(
-        "STREAMED",
-        "narrow and not few and terms * rank > 64 and rank % 8 == 0"
-        " and rows >= 1024 and rows * (wave // rows) >= 0.85 * wave",
-        (False, True),
-    ),
-    # Copying the factors pays where their rows are unaligned, or their strides open.
-    Knob(
-        "JOINED",
-        "terms * rank > 64 and not STREAMED"
-        " and (rows >= 512 if rank % 8 else generic and rows >= 4096)",
-        (False, True),
-    ),
+    Knob("STREAMED", streamed, (False, True)),
+    Knob("JOINED", joined, (False, True)),
     Knob("RESIDENT", "terms * rank <= 64 and not few", (False, True)),
     Knob("UP_WAVES", "2", (1, 2, 3, 4)),
 ]

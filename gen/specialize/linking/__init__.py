@@ -1,0 +1,1 @@
+"""From a template's functions to those of a module."""

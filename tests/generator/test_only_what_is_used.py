@@ -1,0 +1,82 @@
+"""A variant holds no kernel that it never launches, or that its twin already has."""
+
+import ast
+import random
+from pathlib import Path
+
+import pytest
+
+from kernfit.harness.cases import Case, fitted, is_valid, options
+from kernfit.harness.jobs import find_jobs
+from kernfit.spec import Size
+from kernfit.verify.subject import Subject
+
+pytestmark = pytest.mark.host
+
+ROOT = Path(__file__).parents[2]
+JOBS = [
+    it for it in find_jobs(ROOT / "kernels.toml") if it.shard is None
+]  # specialized
+SIZES = (1, 2, 5, 16, 64, 100, 300, 1024, 5000, 16384)
+
+
+def functions(path):
+    return {
+        it.name: it
+        for it in ast.parse(path.read_text()).body
+        if isinstance(it, ast.FunctionDef)
+    }
+
+
+def calls(subject):
+    family, assumptions = subject.source.spec, subject.assumptions
+    chance = random.Random(0)
+    for draw in range(2000):
+        values = {}
+        for name, axis in family.axes.items():
+            if isinstance(axis, Size) and not axis.choices:
+                size = min(chance.choice(SIZES), axis.maximum or SIZES[-1])
+                values[name] = fitted(axis, size, assumptions)
+            else:
+                values[name] = chance.choice(options(axis, assumptions))
+        if is_valid(family, values):
+            yield Case(values, "dense", draw % 2 * draw)
+
+
+@pytest.mark.parametrize("job", JOBS, ids=str)
+def test_some_call_launches_each_kernel(job):
+    subject = Subject(job)
+    module = subject.tuned.get(job.architecture, subject.variant.name)
+    launch = functions(job.out / job.family / f"{module}.py")["launch"]
+    left = {
+        it.args[0].id
+        for it in ast.walk(launch)
+        if isinstance(it, ast.Call) and ast.unparse(it.func) == "plan.run"
+    }
+    assert left
+    for case in calls(subject):
+        try:
+            plan = subject.planner(case)(subject.card("sm_90", 132, 227 * 1024))
+        except (RuntimeError, TypeError, ValueError):  # too large, even on `meta`
+            continue
+        left -= {it.kernel.fn.__name__ for it in plan.launches}
+        if not left:
+            break
+    assert not left
+
+
+def whole(name, defined):
+    """A function's text, and that of all it calls."""
+    used = {it.id for it in ast.walk(defined[name]) if isinstance(it, ast.Name)}
+    called = sorted(used & defined.keys() - {name})
+    return ast.unparse(defined[name]), [whole(it, defined) for it in called]
+
+
+def test_a_tuned_module_repeats_no_kernel_of_its_twin():
+    paths = sorted(ROOT.glob("generated/*/*__sm_*.py"))
+    assert paths
+    for path in paths:
+        own = functions(path)
+        theirs = functions(path.with_stem(path.stem.partition("__")[0]))
+        for name in own.keys() & theirs.keys() - {"launch"}:
+            assert whole(name, theirs | own) != whole(name, theirs), (path.name, name)
