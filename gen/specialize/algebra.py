@@ -255,8 +255,9 @@ def _combined(kinds: list[Kind], deciding: bool) -> Kind:
     if all(it.is_constexpr for it in kinds) and not all(
         it.types <= TRUTHS for it in kinds
     ):
-        # An operand that does not decide is the result only if it is the last.
-        return functools.reduce(either, kinds)
+        *earlier, last = kinds  # None decides no `or`
+        earlier = [_given(it) if deciding else it for it in earlier]
+        return functools.reduce(either, [*earlier, last])
     if not all(it.types <= TRUTHS for it in kinds):
         return general(Kind(True, types=frozenset().union(*(it.types for it in kinds))))
     known = deciding if deciding in truths else None if None in truths else not deciding
@@ -266,3 +267,10 @@ def _combined(kinds: list[Kind], deciding: bool) -> Kind:
         kind = replace(kind, as_one=ranged(only("bool")))
     shape = shapes.broadcast(*(it.shape for it in kinds))
     return kind.shaped(shape if shape == () or types == {"int1"} else None)
+
+
+def _given(kind: Kind) -> Kind:
+    numbers = kind.types - {dtypes.OTHER}
+    return (
+        ranged(numbers, kind.low, kind.high) if kind.is_optional and numbers else kind
+    )

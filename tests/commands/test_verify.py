@@ -69,7 +69,7 @@ def config(tmp_path_factory):
     path.write_text(CONFIG)
     config = load_config(path)
     source = config.select()[0].source
-    record = {"knobs": {"WARPS": 2}, "template": template_hash(source)}
+    record = {"knobs": {"BLOCK": 512}, "template": template_hash(source)}
     save_record(path_of(path.parent, "sm_90", source), NAME, record)
     writer.apply(writer.compare(build_package(config, []), config.out), config.out)
     return config

@@ -1,5 +1,6 @@
 """A forward call's scratch memory is bounded, and a call cut into slabs stays right."""
 
+import itertools
 import random
 
 import pytest
@@ -50,8 +51,11 @@ def random_cases(spec, count):
         size = max(1, int(axis.typical * 2 ** chance.uniform(-5, 5)))
         return min(size, axis.maximum or size)
 
-    drawn = ({name: draw(it) for name, it in spec.axes.items()} for _ in range(count))
-    return [Case(it) for it in drawn if is_valid(spec, it)]
+    drawn = (
+        {name: draw(it) for name, it in spec.axes.items()} for _ in itertools.count()
+    )
+    valid = (Case(it) for it in drawn if is_valid(spec, it))
+    return list(itertools.islice(valid, count))
 
 
 def halved_factors(values):
@@ -65,7 +69,7 @@ def halved_factors(values):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_scratch_is_a_quarter_of_the_call_or_256_mb(family):
     checked = 0
-    for case in random_cases(SOURCES[family].spec, 300):
+    for case in random_cases(SOURCES[family].spec, 150):
         if halved_factors(case.values) > ALLOWANCE / 2:
             continue
         try:

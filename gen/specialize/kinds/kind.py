@@ -50,6 +50,7 @@ class Kind:
     equals: Monomial | None = None
     below: Monomial | None = None  # and it is not negative
 
+    is_optional: bool = False  # it is a number, or else None
     holds: Types = ANY  # the dtypes that it names, or points at
     inputs: frozenset[str] = frozenset()  # read-only tensors that it may point into
     tensor: Geometry | None = None
@@ -134,7 +135,7 @@ def of_value(value: Any, dtype: str | None = None) -> Kind:
     if isinstance(value, ElementType):
         held = only(repr(value).removeprefix("tl."))
         return Kind(types=only(OTHER), value=value, holds=held, text=repr(value))
-    return Kind(types=only(OTHER), value=value)
+    return Kind(types=only(OTHER), value=value, is_optional=value is None)
 
 
 def stored(kind: Kind) -> Kind:
@@ -173,10 +174,13 @@ def either(a: Kind, b: Kind) -> Kind:
     if type(a.value) is type(b.value) and a.value == b.value:
         shared["value"] = a.value
     held = [it.holds for it in (a, b) if it.value is not None]
+    numbers = [it for it in (a, b) if it.value is not None] or [a]
+    optional = [it.is_optional for it in (a, b) if OTHER in it.types]
     return Kind(
         types=a.types | b.types,
-        low=min(a.low, b.low),
-        high=max(a.high, b.high),
+        is_optional=bool(optional) and all(optional),
+        low=min(it.low for it in numbers),
+        high=max(it.high for it in numbers),
         multiple=math.gcd(a.multiple, b.multiple) if a.whole and b.whole else 1,
         holds=frozenset().union(*held) or ANY,
         inputs=a.inputs | b.inputs,
