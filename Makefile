@@ -1,6 +1,7 @@
 # Each target sets up what it needs in .venv. To use an environment that already has
 # everything, with no set-up and no network, name it: make test-gpu PYTHON=python3
 # ARGS goes to the tool that a target runs: make test ARGS="-k writer"
+# FAMILY keeps the tests that name one family: make test FAMILY=solve_tril
 
 ifeq ($(origin PYTHON),command line)
 GENERATOR :=
@@ -15,12 +16,17 @@ endif
 
 KERNFIT := $(PYTHON) -m kernfit
 PYTEST := OMP_NUM_THREADS=1 $(PYTHON) -m pytest -n auto --maxprocesses 16 --dist worksteal
+PYTEST += $(if $(FAMILY),--family $(FAMILY))
+QUICK := tests/specializer --deselect tests/specializer/test_soundness.py \
+	$(patsubst %,tests/generator/test_%.py,config order) \
+	$(patsubst %,tests/runtime/test_%.py,bad_calls contract in_place private_names) \
+	$(patsubst %,tests/families/test_%.py,cases cases_memory declarations references states)
 SAMPLED_TARGETS := sm_80 sm_89 sm_100 gfx942
 NEWEST_TRITON := 3.9.0
 NEWEST := .venv/triton-$(NEWEST_TRITON)
 ON_NEWEST := PYTHONPATH="$(CURDIR)/$(NEWEST)"
 
-.PHONY: help gen check test test-gpu test-newest lint compile bench setup gpu
+.PHONY: help gen check test test-quick test-gpu test-newest lint compile bench setup gpu
 .NOTPARALLEL:
 
 help:  ## List the targets
@@ -34,6 +40,9 @@ check: $(GENERATOR)  ## Fail if generated/ is not what `make gen` would write
 
 test: $(DEV)  ## Run the tests: on a GPU if there is one, else in Triton's interpreter
 	$(PYTEST) $(ARGS)
+
+test-quick: $(DEV)  ## The tests that take a minute together
+	$(PYTEST) $(QUICK) $(ARGS)
 
 test-gpu: gpu  ## Run the tests on a GPU, and fail without one
 	$(PYTEST) $(ARGS)

@@ -1,5 +1,6 @@
 """Without a GPU, kernels run under Triton's interpreter."""
 
+import inspect
 import os
 from pathlib import Path
 
@@ -17,7 +18,21 @@ for variable in ("KERNFIT_STRICT", "KERNFIT_CHECK", "KERNFIT_CAPTURE"):
     os.environ.pop(variable, None)
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    families = sorted(it.parent.name for it in ROOT.glob("templates/*/family.py"))
+    parser.addoption("--family", choices=families, help="only the tests that name it")
+
+
+def names(item, family):
+    """In its id or, unless that names another family, in its code."""
+    if any(it.name in item.nodeid for it in ROOT.glob("templates/[a-z]*")):
+        return family in item.nodeid
+    return family in inspect.getsource(item.function)
+
+
+def pytest_collection_modifyitems(config, items):
+    if family := config.getoption("family"):
+        items[:] = [it for it in items if names(it, family)]
     for item in items:
         if not GPU and item.get_closest_marker("gpu"):
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
