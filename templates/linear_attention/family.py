@@ -71,7 +71,7 @@ def tokens(name: str, width: str) -> Input:
 CALL: list[Declaration] = [
     Dtype("dtype", "of q, k, v and the output"),
     Size("B", "batch", samples=(2, 1), typical=8, varies=True),
-    Size("T", "tokens", samples=(150, 530, 9), typical=4096, varies=True),
+    Size("T", "tokens", samples=(150, 530, 14), typical=4096, varies=True),
     Size("H", "heads", samples=(2, 1), typical=16),
     Size("K", "size of a query and a key", samples=(24, 5), typical=128, maximum=512),
     Size("V", "size of a value", samples=(20, 150), typical=128, maximum=512),
