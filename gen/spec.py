@@ -39,7 +39,8 @@ class Size:
     `default` is what an entry that does not name it gets. `samples` are the values
     that checks use while it is dynamic, and `typical` is the one that timing uses.
     `varies` marks a batch or a length, which `capture` never fixes. Samples and the
-    typical value are brought within `choices` and `maximum`.
+    typical value are brought within `choices` and `maximum`. `reaches` are costly
+    samples, which checks use only where they reach other code.
     """
 
     name: str
@@ -50,6 +51,7 @@ class Size:
     varies: bool = False
     choices: tuple[int, ...] = ()
     maximum: int | None = None
+    reaches: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
         samples = tuple(dict.fromkeys(map(self._allowed, self.samples)))
@@ -251,8 +253,10 @@ class Backward:
     if `has_d_y`, which for the first always holds; and the outputs that are `saved`,
     each if the flag beside its name holds. A `d_y` that is not contiguous is copied,
     unless `y` is named in `strided` and has its declared shape for the caller too.
+    `slack` multiplies the family's tolerances.
     """
 
     declarations: Sequence[Derived | Knob] = ()
     saved: Mapping[str, str | None] = field(default_factory=dict)
     strided: Sequence[str] = ()
+    slack: float = 1

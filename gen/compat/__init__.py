@@ -1,5 +1,5 @@
 """Drop-in replacements for other libraries' functions."""
 
-from kernfit.compat import fla
+from kernfit.compat import causal_conv1d, fla
 
-__all__ = ["fla"]
+__all__ = ["causal_conv1d", "fla"]

@@ -136,7 +136,8 @@ def _declared(variant: Variant) -> Scope:
                 if value_of(size) == 1 or not may_be_given(tensor, scope):
                     scope.bound[fact] = const(0)
             strides = tuple(fold(name(it), scope) for it in _strides(tensor))
-            found = replace(found, strides=strides)
+            aligned = f"{tensor.name}_aligned" in variant.assumptions
+            found = replace(found, strides=strides, aligned=aligned)
         scope.tensors[tensor.name] = replace(
             found, writable=isinstance(tensor, Output | State)
         )

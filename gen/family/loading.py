@@ -4,7 +4,7 @@ import importlib.util
 import keyword
 import re
 import traceback
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 
@@ -152,7 +152,11 @@ def _backward(family: Family, gradients: Backward) -> Family:
                 Derived(needs, f"{x.when} and {needs}") if x.when else Switch(needs)
             )
             items.append(Output(f"d_{x.name}", x.shape, x.dtype, needs))
-    return replace(family, declarations=[*items, *gradients.declarations])
+    tolerance, relaxed = (
+        {key: it * gradients.slack for key, it in limits.items()}
+        for limits in (family.tolerance, family.relaxed)
+    )
+    return Family(family.doc, [*items, *gradients.declarations], tolerance, relaxed)
 
 
 def _check(family: Family, path: Path) -> None:

@@ -4,7 +4,7 @@ import functools
 import itertools
 import random
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from kernfit.config.variants import Assumptions, Variant
@@ -177,7 +177,8 @@ def _pairs(family: Family, row: list[tuple[str, Any]], values: Values) -> set[An
 def size_cases(family: Family, assumptions: Assumptions, base: Case) -> Iterator[Case]:
     """Every combination of sample sizes, for the dtypes and flags of `base`."""
     sizes = [it for it in family.all(Size) if not it.choices]
-    for picked in itertools.product(*(options(it, assumptions) for it in sizes)):
+    wider = (replace(it, samples=it.samples + it.reaches) for it in sizes)
+    for picked in itertools.product(*(options(it, assumptions) for it in wider)):
         values = dict(base.values) | {
             a.name: it for a, it in zip(sizes, picked, strict=True)
         }

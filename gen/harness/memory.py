@@ -79,10 +79,10 @@ class Watch:
             self._program = choose(x)
             original(builder, self._program, y, z)
 
-        def load(original: Method, builder: Any, *args: Any) -> Any:
+        def load(original: Method, builder: Any, *args: Any, **more: Any) -> Any:
             pointers, mask, *_ = args
             self._load(pointers, mask)
-            return original(builder, *args)
+            return original(builder, *args, **more)
 
         def store(original: Method, builder: Any, *args: Any) -> Any:
             pointers, _value, mask, *_ = args

@@ -23,6 +23,7 @@ from kernfit.specialize.kinds.spelling import (
     kind_of,
     seen_as,
     settled,
+    text_of,
     typed,
 )
 from kernfit.specialize.memory import transfer
@@ -201,10 +202,14 @@ def _stride(stride: ast.expr, scope: Scope) -> ast.expr:
 def _inside(index: ast.expr, size: ast.expr, block: ast.expr) -> ast.expr:
     mask, lanes = compare(index, ast.Lt(), size), kind_of(index).shape or ()
     kind, n = kind_of(mask), kind_of(block)
-    if kind.value is ... and ranges.divides(n, kind_of(size)):
-        if math.prod(it for it in lanes if isinstance(it, int)) <= n.value:
-            kind = ranged(kind.types, 1, 1).shaped(kind.shape)
-            return settled(seen_as(mask, kind), kind)
+    whole, extents = kind_of(size), [it for it in lanes if it != 1]
+    covered = ranges.divides(n, whole)
+    covered = covered and math.prod(it for it in lanes if type(it) is int) <= n.value
+    if whole.whole and extents == [text_of(block) or ""]:  # so it is a power of two
+        covered |= n.whole and n.high <= whole.multiple & -whole.multiple
+    if kind.value is ... and covered:
+        kind = ranged(kind.types, 1, 1).shaped(kind.shape)
+        return settled(seen_as(mask, kind), kind)
     return mask
 
 

@@ -22,12 +22,14 @@ class TensorRef:
     strides: tuple[ast.expr, ...]
     dtype: ast.expr
     writable: bool = True
+    aligned: bool = True
 
     @functools.cached_property
     def kind(self) -> Kind:
         return Kind(
             dtype=text_of(self.dtype),
             types=only(POINTER),
+            multiple=16 if self.aligned else 1,
             holds=kind_of(self.dtype).holds & RUN_TIME,
             inputs=frozenset() if self.writable else frozenset([self.pointer]),
             tensor=Geometry(tuple(map(kind_of, self.sizes)), self.strides),

@@ -76,6 +76,15 @@ def flag(name: str, value: object) -> bool:
     return bool(value)
 
 
+def refuse(**arguments: object) -> None:
+    """For a peer's arguments that cannot be honoured."""
+    for name, value in arguments.items():
+        if value is not None:
+            raise NotImplementedError(
+                f"{name} is given, which kernfit does not support"
+            )
+
+
 def value_checks(
     signature: Signature,
 ) -> list[tuple[int, Callable[..., None], str, str]]:

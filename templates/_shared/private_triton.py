@@ -5,10 +5,12 @@ import pkgutil
 from collections.abc import Callable
 from typing import Any
 
+import torch
 import triton
 from triton.backends.compiler import GPUTarget as GPUTarget
 from triton.compiler import ASTSource
 from triton.compiler.code_generator import CodeGenerator
+from triton.runtime._allocation import _allocator
 from triton.runtime.errors import OutOfResources as OutOfResources
 from triton.runtime.jit import mangle_type as mangle_type
 
@@ -98,7 +100,22 @@ def load(compiled: Any, programs: int) -> tuple[Method, Method, list[Any]]:
     # The grid, the stream, the kernel, and no hooks.
     head = [programs, 1, 1, 0, compiled.function, *unwrapped]
     head += [compiled.packed_metadata, None, None, None]
+    if getattr(compiled.metadata, "global_scratch_size", 0):
+        run, hooked = (functools.partial(_with_scratch, it) for it in (run, hooked))
     return run, lambda args: hooked(*args[len(head) :], stream=args[STREAM]), head
+
+
+def _with_scratch(launch: Method, *args: Any, **options: Any) -> None:
+    """Tensor descriptors need memory. The user's own allocator is left as it is."""
+    token = _allocator.set(_allocate)
+    try:
+        launch(*args, **options)
+    finally:
+        _allocator.reset(token)
+
+
+def _allocate(size: int, *_: Any) -> torch.Tensor:
+    return torch.empty(size, dtype=torch.uint8, device="cuda")
 
 
 class TooManyThreads(Exception):

@@ -13,7 +13,8 @@ from kernfit.errors import suggest
 from kernfit.specialize.algebra import product
 from kernfit.specialize.flow import fold_function
 from kernfit.specialize.fold import fold
-from kernfit.specialize.kinds.kind import UNKNOWN
+from kernfit.specialize.kinds.dtypes import only
+from kernfit.specialize.kinds.kind import UNKNOWN, ranged
 from kernfit.specialize.kinds.spelling import having, kind_of
 from kernfit.specialize.linking.arguments import defaults, operand, operands_of
 from kernfit.specialize.linking.closure import Closure, Interface
@@ -86,6 +87,13 @@ class Linker:
         match node:
             case ast.Call(ast.Name("scratch")):
                 return self._scratch(node, scope)
+            case ast.Call(ast.Name("aligned"), [tensor]) if not self._called(
+                node, scope
+            ):
+                if kind_of(tensor := fold(tensor, scope)).multiple == 16:
+                    return const(True)
+                asked = ast.Attribute(tensor, "aligned", ast.Load())
+                return having(asked, ranged(only("bool")))
             case ast.Call(ast.Subscript(ast.Name(kernel))):
                 if kernel not in self.functions:
                     raise TemplateFault(f"{kernel!r} is not defined", kernel)

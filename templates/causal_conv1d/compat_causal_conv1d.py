@@ -1,0 +1,63 @@
+"""`causal_conv1d` with the names and defaults of causal-conv1d 1.6, on `[B, D, T]`."""
+
+from torch import Tensor
+
+from .._shared.checks import refuse
+from .op import causal_conv1d, constant
+
+__all__ = ["causal_conv1d_fn", "causal_conv1d_update"]
+
+
+def causal_conv1d_fn(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    seq_idx: Tensor | None = None,
+    initial_states: Tensor | None = None,
+    return_final_states: bool = False,
+    final_states_out: Tensor | None = None,
+    activation: str | None = None,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """States are `[B, D, W - 1]`. The result has its channels innermost."""
+    y, final = causal_conv1d(
+        _tokens_first(x),
+        weight,
+        bias,
+        activation=activation,
+        initial_state=initial_states,
+        output_final_state=return_final_states,
+        seq_idx=seq_idx,
+    )
+    if final is None:
+        return y.mT
+    final = final[:, :, 1 - weight.shape[1] :]
+    return y.mT, final if final_states_out is None else final_states_out.copy_(final)
+
+
+def causal_conv1d_update(
+    x: Tensor,
+    conv_state: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    cache_seqlens: Tensor | None = None,
+    conv_state_indices: Tensor | None = None,
+) -> Tensor:
+    """`x` is `[B, D]` or `[B, D, T]`, and `conv_state` moves on in place."""
+    refuse(cache_seqlens=cache_seqlens)
+    x = constant(x)
+    y, _ = causal_conv1d(
+        x[:, None] if x.ndim == 2 else _tokens_first(x),
+        constant(weight),
+        constant(bias),
+        activation=activation,
+        state=constant(conv_state),
+        slots=conv_state_indices,
+    )
+    return y[:, 0] if x.ndim == 2 else y.mT
+
+
+def _tokens_first(x: Tensor) -> Tensor:
+    if x.ndim != 3:
+        raise ValueError(f"x has shape {list(x.shape)}; expected [B, D, T]")
+    return x.mT

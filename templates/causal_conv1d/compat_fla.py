@@ -1,0 +1,69 @@
+"""`causal_conv1d` with the names and defaults of fla-core 0.6."""
+
+from typing import Any
+
+from torch import Tensor
+
+from .._shared.checks import refuse
+from . import op
+
+__all__ = ["causal_conv1d", "causal_conv1d_update"]
+
+
+def causal_conv1d(
+    x: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool | None = False,
+    activation: str | None = None,
+    backend: str | None = "triton",
+    cu_seqlens: Tensor | None = None,
+    cu_seqlens_cpu: Tensor | None = None,
+    chunk_indices: Tensor | None = None,
+    cp_context: Any = None,
+    **kwargs: Any,
+) -> tuple[Tensor, Tensor | None]:
+    """On `[B, T, D]`. Returns `(y, state)`. As in FLA, "triton" does not read `seq_idx`."""
+    refuse(cp_context=cp_context)
+    if backend not in ("triton", "mix", "cuda"):
+        raise ValueError(f"backend is {backend!r}; expected 'triton', 'mix' or 'cuda'")
+    labelled = backend != "triton" and cu_seqlens is None
+    return op.causal_conv1d(
+        x,
+        weight,  # type: ignore[arg-type]
+        bias,
+        activation=activation,
+        residual=residual,
+        initial_state=initial_state,
+        output_final_state=bool(output_final_state),
+        cu_seqlens=cu_seqlens,
+        seq_idx=kwargs.get("seq_idx") if labelled else None,
+    )
+
+
+def causal_conv1d_update(
+    x: Tensor,
+    cache: Tensor,
+    residual: Tensor | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+) -> tuple[Tensor, Tensor]:
+    """One token for each row of `cache`, which moves on in place. Returns `(y, cache)`."""
+    if cache.ndim != 3 or x.numel() != cache.shape[0] * cache.shape[1]:
+        raise ValueError(
+            f"x has shape {list(x.shape)}, and cache {list(cache.shape)}; "
+            "expected one token for each row of a cache [N, D, W]"
+        )
+    shape = cache.shape[0], 1, cache.shape[1]
+    y, _ = op.causal_conv1d(
+        op.constant(x).reshape(shape),
+        op.constant(weight),
+        op.constant(bias),
+        activation=activation,
+        residual=None if residual is None else op.constant(residual).reshape(shape),
+        state=op.constant(cache),
+    )
+    return y.view(x.shape), cache

@@ -1,0 +1,93 @@
+"""All that lies between the projections of a Gated DeltaNet layer."""
+
+from kernfit.spec import (
+    Backward,
+    Derived,
+    DerivedSize,
+    Dtype,
+    Family,
+    Flag,
+    Input,
+    Knob,
+    Output,
+    Rule,
+    Scalar,
+    State,
+    Switch,
+)
+from kernfit.templates.causal_conv1d import family as convolution
+from kernfit.templates.gated_delta_rule import family as rule
+from kernfit.templates.gated_rms_norm import family as norm
+
+
+def decoding(T: int, packed: bool, sequences: int, TALL: int, WIDE: int) -> bool:
+    """One program must hold a head's whole state, for the norm."""
+    return T <= (2 * sequences if packed else 4) and TALL * WIDE <= 32768
+
+
+def members(
+    group: int, TALL: int, WIDE: int, sequences: int, H: int, processors: int
+) -> int:
+    """The value heads that a decoding program holds at once: a small batch is bound by latency."""
+    return (
+        2 if group > 1 and TALL * WIDE <= 16384 and sequences * H <= processors else 1
+    )
+
+
+FAMILY = Family(
+    doc="convolution, SiLU, L2 norms, gates, delta rule and gated norm",
+    tolerance=rule.TOLERANCE,
+    relaxed=rule.RELAXED,
+    declarations=[
+        Dtype("dtype", "of qkv, z and the output"),
+        Dtype("g_dtype", "of a", default="dtype"),
+        Dtype("beta_dtype", "of b", default="dtype"),
+        Dtype("weight_dtype", "of conv_weight", default="dtype"),
+        Dtype("norm_dtype", "of norm_weight", default="weight_dtype"),
+        Dtype("past_dtype", "of conv_state", default="dtype"),
+        *rule.HEADS,
+        *convolution.WINDOW,
+        Flag("beta_activation", "of b", ("sigmoid", "twice_sigmoid")),
+        Flag("remembers", "conv_state is given"),
+        Scalar("eps", 1e-6),
+        Rule(
+            "in_place or remembers or not pooled",
+            "slots is given; expected state or conv_state too, as their pool",
+        ),
+        Rule(
+            "not remembers or history >= W - 1",
+            "conv_state holds {history} inputs; expected no fewer than the width {W}, less 1",
+        ),
+        DerivedSize("D", "2 * H * K + HV * V"),
+        *(Derived(it, "True") for it in "has_g has_A_log has_dt_bias l2norm".split()),
+        *(Derived(it, "False") for it in "initial_state final_state".split()),
+        Input("qkv", "B T D"),
+        Input("z", "B T HV V"),
+        Input("g", "B T HV", "g_dtype", aligned=False, label="a"),
+        Input("beta", "B T HV", "beta_dtype", aligned=False, label="b"),
+        Input("conv_weight", "D W", "weight_dtype"),
+        Input("A_log", "HV", "A_dtype", aligned=False),
+        Input("dt_bias", "HV", "bias_dtype", aligned=False),
+        Input("norm_weight", "V", "norm_dtype"),
+        State(
+            "past", "pool_rows D history", "past_dtype", "remembers", label="conv_state"
+        ),
+        *rule.SEQUENCES,
+        Switch("saving"),
+        Output("y", "B T HV V"),
+        Output("unnormed", "B T HV V", "dtype", "saving", public=False),
+        *rule.SWEEP_KNOBS,
+        *norm.tiling("V"),
+        Knob("FUSES_NORM", "True", (True, False)),
+        Knob("TALL", "next_power_of_2(K)"),
+        Knob("WIDE", "next_power_of_2(V)"),
+        Knob("decoding", decoding),
+        Knob("MEMBERS", members, (1, 2)),
+        Knob("STEP_WARPS", "max(2, MEMBERS * TALL * WIDE // 4096)", (4, 8, 16)),
+    ],
+)
+BACKWARD = Backward(
+    [*rule.GRADIENT_KNOBS, *convolution.GRADIENT_KNOBS, *norm.gradient_tiling("V")],
+    saved={"unnormed": None},
+    slack=2,
+)

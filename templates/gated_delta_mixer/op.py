@@ -1,0 +1,105 @@
+"""The entry point of `gated_delta_mixer`."""
+
+from typing import Any
+
+from torch import Tensor
+
+from .._shared.checks import number
+from .._shared.operation import Operation, autocast
+from .._shared.signature import Arguments
+
+
+def gated_delta_mixer(
+    qkv: Tensor,
+    z: Tensor,
+    a: Tensor,
+    b: Tensor,
+    conv_weight: Tensor,
+    A_log: Tensor,
+    dt_bias: Tensor,
+    norm_weight: Tensor,
+    *,
+    key_heads: int,
+    eps: float = 1e-6,
+    conv_state: Tensor | None = None,
+    state: Tensor | None = None,
+    slots: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    scale: float | None = None,
+    beta_activation: str = "sigmoid",
+    precision: str | None = None,
+) -> Tensor:
+    """All that lies between the projections of a Gated DeltaNet layer.
+
+    `qkv` is `[B, T, 2 * H * K + HV * V]`, `z` and the result are `[B, T, HV, V]`, and `a` and
+    `b` are `[B, T, HV]`. `conv_state` and `state` are read, and then overwritten. With `slots`
+    they are pools, of which sequence `i` uses row `slots[i]`; a slot outside them is padding.
+    """
+    y, _ = OPERATION(
+        (
+            *autocast(qkv, z),
+            a,
+            b,
+            conv_weight,
+            A_log,
+            dt_bias,
+            norm_weight,
+            conv_state,
+            cu_seqlens,
+            state,
+            slots,
+        ),
+        (key_heads, eps, scale, beta_activation, precision),
+    )
+    assert y is not None
+    return y
+
+
+def describe(
+    qkv: Tensor,
+    z: Tensor,
+    a: Tensor,
+    b: Tensor,
+    conv_weight: Tensor,
+    A_log: Tensor,
+    dt_bias: Tensor,
+    norm_weight: Tensor,
+    past: Tensor | None,
+    cu_seqlens: Tensor | None,
+    pool: Tensor | None,
+    slots: Tensor | None,
+    key_heads: int,
+    eps: float,
+    scale: float | None,
+    beta_activation: str,
+    precision: str | None,
+) -> Arguments:
+    if not isinstance(key_heads, int) or key_heads < 1:
+        raise ValueError(f"key_heads is {key_heads!r}; expected a whole number from 1")
+    K = _key_size(qkv, z, key_heads) if qkv.ndim == 3 and z.ndim == 4 else 1
+    values: dict[str, Any] = {
+        "H": key_heads,
+        "K": K,
+        "eps": number("eps", eps),
+        "scale": max(K, 1) ** -0.5 if scale is None else number("scale", scale),
+        "beta_activation": beta_activation,
+        "precision": precision,
+    }
+    if slots is not None and (given := past if pool is None else pool) is not None:
+        values["pool_size"] = given.shape[0] if given.ndim else 0
+    weights = [conv_weight, A_log, dt_bias, norm_weight]
+    return Arguments([qkv, z, a, b, *weights, past, cu_seqlens, pool, slots], values)
+
+
+def _key_size(qkv: Tensor, z: Tensor, key_heads: int) -> int:
+    of_values = z.shape[2] * z.shape[3]
+    of_keys = qkv.shape[2] - of_values
+    if of_keys < 0 or of_keys % (2 * key_heads):
+        raise ValueError(
+            f"qkv has {qkv.shape[2]} channels; expected the {of_values} of z, "
+            f"and as many for q as for k in each of {key_heads} key heads"
+        )
+    return of_keys // (2 * key_heads)
+
+
+OPERATION = Operation(__package__, describe)

@@ -1,0 +1,80 @@
+"""`gated_delta_mixer` as a chain of the three references that it fuses."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kernfit.templates.causal_conv1d.reference import reference as convolution
+from kernfit.templates.gated_delta_rule.reference import reference as rule
+from kernfit.templates.gated_rms_norm.reference import reference as norm
+
+
+def reference(
+    qkv: Tensor,
+    z: Tensor,
+    a: Tensor,
+    b: Tensor,
+    conv_weight: Tensor,
+    A_log: Tensor,
+    dt_bias: Tensor,
+    norm_weight: Tensor,
+    *,
+    key_heads: int,
+    eps: float = 1e-6,
+    conv_state: Tensor | None = None,
+    state: Tensor | None = None,
+    slots: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    scale: float | None = None,
+    beta_activation: str = "sigmoid",
+    precision: str | None = None,
+) -> Tensor:
+    """Padding needs no care: either part makes it zero, and the others keep that."""
+    rows: dict[str, Any] = {"slots": slots, "cu_seqlens": cu_seqlens}
+    mixed, _ = convolution(
+        qkv, conv_weight, activation="silu", state=conv_state, **rows
+    )
+    of_keys = mixed.shape[2] - z.shape[2] * z.shape[3]
+    q, k = (
+        mixed[..., :of_keys]
+        .unflatten(2, (2, key_heads, of_keys // (2 * key_heads)))
+        .unbind(2)
+    )
+    o, _ = rule(
+        q,
+        k,
+        mixed[..., of_keys:].unflatten(2, z.shape[2:]),
+        a,
+        b,
+        scale=scale,
+        state=state,
+        l2norm=True,
+        A_log=A_log,
+        dt_bias=dt_bias,
+        beta_activation=beta_activation,
+        **rows,
+    )
+    return norm(o, z, norm_weight, eps=eps)
+
+
+def fill(case: Any) -> dict[str, Tensor]:
+    """Some heads forget in a few tokens, and some remember thousands."""
+    return {
+        "A_log": torch.linspace(-6, 0, case.HV),
+        "conv_weight": torch.randn(case.D, case.W) / 2,
+    }
+
+
+def arguments(case: Any) -> dict[str, Any]:
+    same = "qkv z conv_weight A_log dt_bias norm_weight eps cu_seqlens scale"
+    return {name: getattr(case, name) for name in same.split()} | {
+        "a": case.g,
+        "b": case.beta,
+        "key_heads": case.H,
+        "conv_state": case.past,
+        "state": case.pool,
+        "slots": case.homes,
+        "beta_activation": case.beta_activation,
+        "precision": case.precision,
+    }
