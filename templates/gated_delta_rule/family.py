@@ -42,6 +42,11 @@ def chunk(work: str, KEYS: int) -> int:
     return 64 if KEYS <= 128 else 32
 
 
+def key_slice(CHUNK: int, KEYS: int, PRECISION: str | None) -> int:
+    """Only Hopper's products on whole chunks of 64 keep their operands out of registers."""
+    return KEYS if CHUNK == 64 else 32 if PRECISION == "ieee" else 64
+
+
 def columns(
     CHUNK: int, K: int, V: int, sweeps: int, processors: int, generic: bool
 ) -> int:
@@ -80,12 +85,13 @@ def tiling(directions: int) -> list[Knob]:
         # Narrower tiles go wrong on Hopper: see docs/design.md.
         Knob("KEYS", "max(64, next_power_of_2(K))"),
         Knob("CHUNK", chunk),
+        Knob("SLICE", key_slice),
         Knob("sweeps", f"{directions} * sequences * HV"),
         Knob("PREPARE_WARPS", "4 if CHUNK == 64 else 2"),
-        Knob("PREPARE_REGISTERS", "168", (None, 128, 168)),
+        Knob("PREPARE_REGISTERS", "168 if CHUNK == 64 else None", (None, 128, 168)),
         Knob("COLS", columns, (32, 64, 128)),
         Knob("TRANSPOSED", "CHUNK == 64 and COLS >= 64", (True, False)),
-        Knob("WARPS", "8 if COLS * KEYS > 8192 else 4", (4, 8)),
+        Knob("WARPS", "8 if COLS * KEYS * itemsize(work) > 16384 else 4", (4, 8)),
         Knob("TENSOR_MAPS", "T >= 1024 * (sequences if packed else 1)", (True, False)),
         Knob("STAGES", "3 if work == bfloat16 else 2", (1, 2, 3, 4)),
     ]
@@ -94,10 +100,10 @@ def tiling(directions: int) -> list[Knob]:
 SWEEP_KNOBS = [*tiling(1), Knob("wanted_parts", parts, (1, 2, 4, 8, 16))]
 GRADIENT_KNOBS = [
     *tiling(2),
-    Knob("PAIR_DEPTH", "64", (64, 128)),
+    Knob("PAIR_DEPTH", "64 if CHUNK == 64 else 32", (64, 128)),
     Knob("PAIR_STAGES", "2", (1, 2, 3)),
-    Knob("DEPTH", "64"),
-    Knob("GRADIENT_WARPS", "4", (4, 8)),
+    Knob("DEPTH", "64 if CHUNK == 64 else 16 if PRECISION == 'ieee' else 32"),
+    Knob("GRADIENT_WARPS", "4 if CHUNK == 64 else 2"),
     Knob("GRADIENT_STAGES", "2", (1, 2, 3)),
 ]
 HEADS: list[Declaration] = [
