@@ -101,7 +101,7 @@ SWEEP_KNOBS = [*tiling(1), Knob("wanted_parts", parts, (1, 2, 4, 8, 16))]
 GRADIENT_KNOBS = [
     *tiling(2),
     Knob("PAIR_DEPTH", "64 if CHUNK == 64 else 32", (64, 128)),
-    Knob("PAIR_STAGES", "2", (1, 2, 3)),
+    Knob("PAIR_STAGES", "3", (1, 2, 3)),
     Knob("DEPTH", "64 if CHUNK == 64 else 16 if PRECISION == 'ieee' else 32"),
     Knob("GRADIENT_WARPS", "4 if CHUNK == 64 else 2"),
     Knob("GRADIENT_STAGES", "2", (1, 2, 3)),

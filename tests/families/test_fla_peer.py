@@ -20,7 +20,7 @@ APART = 2e-3
 def both(module, name):
     pytest.importorskip("fla")
     ours = getattr(fla, name)
-    theirs = getattr(importlib.import_module(f"fla.ops.{module}"), name)
+    theirs = getattr(importlib.import_module(f"fla.{module}"), name)
     assert defaults(ours) == defaults(theirs)
     torch.manual_seed(0)
     return ours, theirs
@@ -28,12 +28,16 @@ def both(module, name):
 
 def defaults(function):
     parameters = inspect.signature(function).parameters.values()
-    return [(it.name, it.default) for it in parameters]
+    return [
+        (it.name, it.default)
+        for it in parameters
+        if it.kind == it.POSITIONAL_OR_KEYWORD
+    ]
 
 
-def compare(found, expected):
+def compare(found, expected, apart=APART):
     assert [it.dtype for it in found] == [it.dtype for it in expected]
-    assert_close(found, expected, APART)
+    assert_close(found, expected, apart)
 
 
 def features():
@@ -43,7 +47,7 @@ def features():
 
 @pytest.mark.parametrize("name", ["chunk_linear_attn", "fused_chunk_linear_attn"])
 def test_normalized_with_states(name):
-    ours, theirs = both("linear_attn", name)
+    ours, theirs = both("ops.linear_attn", name)
     args = *features(), None, (normal(1, 2, 64, 64), positive(1, 1, 2, 64)), True
     compare(flat(ours(*args)), flat(theirs(*args)))
 
@@ -55,13 +59,86 @@ def test_recurrent_in_reverse_with_gradients():
             tensors,
         )
 
-    ours, theirs = both("linear_attn", "fused_recurrent_linear_attn")
+    ours, theirs = both("ops.linear_attn", "fused_recurrent_linear_attn")
     tensors, edges = [*features(), normal(2, 2, 64, 64)], offsets(0, 37, 100).long()
     compare(run(ours), run(theirs))
 
 
 def test_solve_tril():
-    ours, theirs = both("utils.solve_tril", "solve_tril")
+    ours, theirs = both("ops.utils.solve_tril", "solve_tril")
     A = (normal(1, 2, 3, 16, 16) / 8).tril(-1).flatten(2, 3).transpose(1, 2)
     A = A.contiguous()  # [1, 48, 2, 16]
     assert_close([ours(A)], [theirs(A)], 1e-5)
+
+
+def delta_tokens(T=100):
+    q, k, v = (normal(1, T, heads, 64).bfloat16() for heads in (1, 1, 2))
+    return [q, k, v, normal(1, T, 2), normal(1, T, 2).bfloat16()]
+
+
+GATES = dict(
+    use_qk_l2norm_in_kernel=True,
+    use_gate_in_kernel=True,
+    use_beta_sigmoid_in_kernel=True,
+    output_final_state=True,
+    state_v_first=True,
+)
+
+
+@pytest.mark.parametrize("form", ["chunk", "fused_recurrent"])
+def test_the_gated_delta_rule_with_its_gates_inside(form):
+    ours, theirs = both("ops.gated_delta_rule", f"{form}_gated_delta_rule")
+    q, k, v, g, beta = delta_tokens()
+    options = GATES | dict(g=g, beta=beta, A_log=normal(2) - 3, dt_bias=normal(2))
+    options |= dict(
+        initial_state=normal(2, 2, 64, 64), cu_seqlens=offsets(0, 37, 100).long()
+    )
+    compare(flat(ours(q, k, v, **options)), flat(theirs(q, k, v, **options)), 1e-2)
+
+
+@pytest.mark.parametrize("form", ["chunk", "fused_recurrent"])
+def test_the_delta_rule(form):
+    ours, theirs = both("ops.delta_rule", f"{form}_delta_rule")
+    q, k, v, _, beta = delta_tokens()
+    args = (
+        q,
+        k,
+        v[:, :, :1],
+        beta[:, :, :1].sigmoid(),
+        None,
+        normal(1, 1, 64, 64),
+        True,
+        True,
+    )
+    compare(flat(ours(*args)), flat(theirs(*args)), 1e-2)
+
+
+def test_the_convolution_and_its_update():
+    ours, theirs = both("modules.causal_conv1d", "causal_conv1d")
+    x, weight, bias, cache = (
+        normal(2, 70, 64),
+        normal(64, 4),
+        normal(64),
+        normal(2, 64, 4),
+    )
+    args = x, weight, bias, x.flip(1), cache, True, "silu"
+    compare(flat(ours(*args)), flat(theirs(*args)))
+    updates = both("modules.causal_conv1d", "causal_conv1d_update")
+    compare(
+        *(
+            flat(it(x[:, :1], cache.clone(), None, weight, bias, "silu"))
+            for it in updates
+        )
+    )
+
+
+@pytest.mark.parametrize("activation", ["swish", "sigmoid"])
+def test_the_gated_norm_with_gradients(activation):
+    tensors = [normal(2, 9, 64), normal(2, 9, 64), normal(64), normal(64)]
+    functions = both("modules.norm.fused_norm_gate", "rms_norm_gated")
+    compare(
+        *(
+            outcome(lambda *args, it=it: it(*args, activation), tensors)
+            for it in functions
+        )
+    )

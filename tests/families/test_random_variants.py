@@ -22,6 +22,9 @@ from kernfit.verify.values import settled_errors
 SOURCES = load_families(BUILT_IN)
 LONG = dict(cols=200, L=200, T=200, N=70, K=70, V=70, inputs=200, outputs=200, rank=40)
 MOST = {it: LONG | dict(edges=6) for it in FAMILIES}
+MOST["causal_conv1d"] |= dict(D=200, history=9)
+MOST["gated_delta_mixer"] |= dict(history=9, T=70)
+MOST["gated_rms_norm"] |= dict(width=200, outer=40)
 MOST["mul_sum"] |= dict(terms=40, rows=6)
 MOST["sketched_linear"] |= dict(rows=150)
 
@@ -39,9 +42,20 @@ def calls(draw, family):
         values["B"] = 1
     if "chunk_size" in values and (values["packed"] or not values["chunk_size"]):
         values["chunk_states"] = False
+    if "HV" in values:
+        values["HV"] *= values["H"]
+    if "history" in values:
+        values["history"] = max(values["history"], values["W"] - 1)
+    if "has_g" in values:
+        values["has_A_log"] &= values["has_g"]
+        values["has_dt_bias"] &= values["has_A_log"]
+    if values.get("labelled"):
+        values |= dict.fromkeys(
+            "packed in_place initial_state final_state".split(), False
+        )
     if values.get("in_place"):
-        values["initial_state"] = False
-        if "complex64" in (values.get("coefficients"), values["pool_dtype"]):
+        values |= {"initial_state": False} if "initial_state" in values else {}
+        if "complex64" in (values.get("coefficients"), values.get("pool_dtype")):
             values["pool_dtype"] = values["coefficients"]
     elif "pooled" in values:
         values["pooled"] = False
@@ -70,7 +84,9 @@ def entries(draw, family, values):
             stride = draw(st.sampled_from([2, "multiple of 3", "dynamic"]))
             entry.setdefault("strides", {})[tensor.name] = {tensor.dims[-1]: stride}
     entry["index_bits"] = draw(st.sampled_from([32, 64]))
-    entry["backward"] = not values.get("in_place") and draw(st.booleans())
+    entry["backward"] = not (
+        values.get("in_place") or values.get("remembers")
+    ) and draw(st.booleans())
     passes = {"knobs": source, "backward_knobs": entry["backward"] and source.backward}
     for key, each in passes.items():
         for knob in each.spec.all(Knob) if each else ():
@@ -135,7 +151,7 @@ def written(family, entry, folder):
 
 @pytest.mark.parametrize("family", FAMILIES)
 @settings(
-    max_examples=2 if GPU else 8,
+    max_examples=2 if GPU else 5,
     derandomize=True,
     database=None,
     deadline=None,

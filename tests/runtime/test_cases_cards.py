@@ -27,6 +27,10 @@ LARGEST = {
     "linear_attention": dict(B=1, T=64, H=2, K=512, V=512),
     "solve_tril": dict(B=1, T=64, H=2, BT=64),
     "sketched_linear": dict(rows=256, inputs=512, outputs=512, terms=4, rank=128),
+    "gated_delta_rule": dict(B=1, T=1024, H=1, HV=1, K=256, V=512),
+    "gated_delta_mixer": dict(B=1, T=64, H=1, HV=1, K=256, V=512),
+    "causal_conv1d": dict(B=1, T=64, D=512, W=8),
+    "gated_rms_norm": dict(outer=2, width=10000),
 }
 
 
@@ -166,7 +170,8 @@ def test_200_lengths_need_a_handful_of_versions_of_each_kernel(family):
     jobs = find_jobs(ROOT / "kernels.toml", families=[family])
     subject = Subject(next(it for it in jobs if it.family == family and it.shard == 0))
     spec, card = subject.source.spec, subject.card("sm_90", 132, 227 * 1024)
-    sizes = [it.name for it in spec.all(Size) if it.varies and it.name != "edges"]
+    sizes = [it.name for it in spec.all(Size) if it.varies]
+    sizes = [it for it in sizes if it not in ("edges", "pool_size", "inner")]
     usual, versions = typical_case(spec, {}, {}).values, {}
     for length in LENGTHS:
         plan = subject.planner(Case({**usual, sizes[-1]: length}))(card)

@@ -26,15 +26,25 @@ TOLERANCES = {
     "linear_attention": {FP32: 1e-4, FP16: 1e-3, BF16: 1e-2},
     "solve_tril": {FP32: 1e-5, FP16: 1e-3, BF16: 4e-3},
     "sketched_linear": {FP32: 2e-5, FP16: 1e-3, BF16: 1e-2},
+    "gated_delta_rule": {FP32: 1e-4, FP16: 2e-3, BF16: 1e-2},
+    "gated_delta_mixer": {FP32: 1e-4, FP16: 2e-3, BF16: 1e-2},
+    "causal_conv1d": {FP32: 1e-5, FP16: 1e-3, BF16: 4e-3},
+    "gated_rms_norm": {FP32: 1e-5, FP16: 1e-3, BF16: 4e-3},
 }
 FAMILIES = list(TOLERANCES)
-PACKED = ["linear_attention", "solve_tril"]
+GATED = FAMILIES[5:]  # their gradients are allowed twice the error
+DELTA = GATED[:2]  # their states are no more exact than their inputs
+PACKED = ["linear_attention", "solve_tril", *GATED[:3]]
 SIZES = {
     "mul_sum": dict(B=2, terms=3, rows=5, cols=7),
     "diag_ssm": dict(B=2, H=2, L=37, N=5),
     "linear_attention": dict(B=2, T=37, H=2, K=6, V=10),
     "solve_tril": dict(B=2, T=21, H=2, BT=16),
     "sketched_linear": dict(B=5, inputs=20, outputs=24, terms=2, rank=6),
+    "gated_delta_rule": dict(B=2, T=21, H=1, K=22, V=10),
+    "gated_delta_mixer": dict(B=2, T=21, H=1, K=22, V=10),
+    "causal_conv1d": dict(B=2, T=21, D=10),
+    "gated_rms_norm": dict(B=2, T=5, D=10),
 }
 LENGTH = {
     "mul_sum": "B",
@@ -42,6 +52,7 @@ LENGTH = {
     "linear_attention": "T",
     "solve_tril": "T",
     "sketched_linear": "B",
+    **dict.fromkeys(GATED, "T"),
 }
 
 
@@ -104,6 +115,51 @@ def _sketched_linear(dtype, B, inputs, outputs, terms, rank):
         U2s=randn(terms, inputs, rank, dtype=dtype) / 4,
         bias=randn(outputs, dtype=dtype),
     )
+
+
+def _gated_delta_rule(dtype, B, T, H, K, V):
+    return dict(
+        q=randn(B, T, H, K, dtype=dtype),
+        k=randn(B, T, H, K, dtype=dtype),
+        v=randn(B, T, 2 * H, V, dtype=dtype),
+        g=-randn(B, T, 2 * H).abs() / 8,
+        beta=randn(B, T, 2 * H, dtype=dtype).sigmoid(),
+        initial_state=randn(B, 2 * H, K, V),
+        output_final_state=True,
+        l2norm=True,
+    )
+
+
+def _gated_delta_mixer(dtype, B, T, H, K, V):
+    D = 2 * H * (K + V)
+    return dict(
+        qkv=randn(B, T, D, dtype=dtype),
+        z=randn(B, T, 2 * H, V, dtype=dtype),
+        a=randn(B, T, 2 * H, dtype=dtype),
+        b=randn(B, T, 2 * H, dtype=dtype),
+        conv_weight=randn(D, 4, dtype=dtype) / 2,
+        A_log=randn(2 * H) - 2,
+        dt_bias=randn(2 * H),
+        norm_weight=randn(V, dtype=dtype),
+        key_heads=max(H, 1),
+    )
+
+
+def _causal_conv1d(dtype, B, T, D):
+    return dict(
+        x=randn(B, T, D, dtype=dtype),
+        weight=randn(D, 4, dtype=dtype),
+        bias=randn(D, dtype=dtype),
+        residual=randn(B, T, D, dtype=dtype),
+        initial_state=randn(B, D, 5, dtype=dtype),
+        output_final_state=True,
+        activation="silu",
+    )
+
+
+def _gated_rms_norm(dtype, B, T, D):
+    x, z = randn(B, T, D, dtype=dtype), randn(B, T, D, dtype=dtype)
+    return dict(x=x, z=z, weight=randn(D, dtype=dtype), bias=randn(D, dtype=dtype))
 
 
 def call(family, dtype=FP32, **sizes):
@@ -182,8 +238,10 @@ def assert_within(family, found, expected):
     table, first = TOLERANCES[family], next(iter(found.values()))
     for name, it in found.items():
         allowed = table[it.dtype.to_real()]
-        if name.startswith("d_"):
+        if name.startswith("d_") or family in DELTA:
             allowed = max(allowed, table[first.dtype])
+        if name.startswith("d_") and family in GATED:
+            allowed *= 2
         assert it.shape == expected[name].shape, name
         assert relative_error(it, expected[name]) <= allowed, name
 

@@ -160,6 +160,29 @@ CALLS = {
         lambda ops, *tensors: ops.sketched_linear(*tensors),
         lambda n: [normal(n, 10), *factors(), normal(6)],
     ),
+    "gated_delta_rule": Call(
+        "gated_delta_rule",
+        lambda ops, *tensors: ops.gated_delta_rule(*tensors, l2norm=True),
+        lambda n: [*tokens(n), -positive(1, n, 2) / 8, positive(1, n, 2)],
+    ),
+    "gated_delta_mixer": Call(
+        "gated_delta_mixer",
+        lambda ops, *tensors: ops.gated_delta_mixer(*tensors, key_heads=1),
+        lambda n: [
+            *(normal(1, n, *it) for it in ([20], [1, 4], [1], [1])),
+            *(normal(*it) for it in ([20, 4], [1], [1], [4])),
+        ],
+    ),
+    "causal_conv1d": Call(
+        "causal_conv1d",
+        lambda ops, *tensors: ops.causal_conv1d(*tensors, activation="silu"),
+        lambda n: [normal(1, n, 6), normal(6, 4), normal(6)],
+    ),
+    "gated_rms_norm": Call(
+        "gated_rms_norm",
+        lambda ops, *tensors: ops.gated_rms_norm(*tensors),
+        lambda n: [normal(n, 2, 6), normal(n, 2, 6), normal(6)],
+    ),
     "complex modes with states": Call(
         "diag_ssm",
         lambda ops, *tensors: ops.diag_ssm(
