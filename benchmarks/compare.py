@@ -63,9 +63,15 @@ def compare(operation: str, workload: Workload) -> dict[str, Any]:
     source = load_families(ROOT)[operation]
     inputs, options, trained = workload.inputs, workload.options, workload.trained
     ours = partial(getattr(ops, operation), **options)
-    (result,) = step(ours, inputs, (), None)
+
+    def with_states(function: Function, convert: Function = torch.clone) -> Function:
+        states = {name: convert(it.clone()) for name, it in workload.states.items()}
+        return partial(function, **states)
+
+    (result,) = step(with_states(ours), inputs, (), None)
     upstream = torch.randn_like(result)
     reference = partial(sampling.reference_of(source.folder).reference, **options)
+    reference = with_states(reference, sampling.widened)
     truth = step(reference, [sampling.widened(it) for it in inputs], trained, upstream)
 
     moved = [
@@ -73,17 +79,22 @@ def compare(operation: str, workload: Workload) -> dict[str, Any]:
         result,
         *(inputs[i] for i in trained),
         *[upstream] * bool(trained),
+        *[*workload.states.values()] * 2,
     ]
+    checked = source.backward if trained and source.backward else source
+    tolerance = checked.spec.tolerance[str(result.dtype).removeprefix("torch.")]
     row: dict[str, Any] = {
         "inputs": " ".join(str(list(it.shape)) for it in inputs[:2]),
-        "variant": ops.explain(operation, *inputs, **options).variant,
+        "variant": ops.explain(
+            operation, *inputs, **options, **workload.states
+        ).variant,
         "floor": sum(it.nbytes for it in moved) / copy_bandwidth(),
-        "tolerance": source.spec.tolerance[str(result.dtype).removeprefix("torch.")],
+        "tolerance": tolerance,
         "runs": {},
     }
     contenders: dict[str, Function] = {"kernfit": ours, **rivals(operation, options)}
     for name, function in contenders.items():
-        run = partial(step, function, inputs, trained, upstream)
+        run = partial(step, with_states(function), inputs, trained, upstream)
         try:
             error = max(map(sampling.relative_error, run(), truth))
             row["runs"][name] = {

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from benchmarks.gated_rivals import GATED
+
 Function = Callable[..., Any]
 HAS_FLA = importlib.util.find_spec("fla") is not None
 
@@ -74,6 +76,8 @@ def rivals(operation: str, options: dict[str, Any]) -> dict[str, Function]:
         return both("cuBLAS", partial(block_products, chunk_size=options["chunk_size"]))
     if not HAS_FLA:
         return {}
+    if operation in GATED:
+        return {"FLA": partial(GATED[operation], **options)}
     if operation == "solve_tril":
         modes = ("ieee", "bf16x3", "tf32")
         return {

@@ -7,6 +7,7 @@ from itertools import pairwise
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 BF16, FP32 = torch.bfloat16, torch.float32
@@ -15,11 +16,15 @@ OFFSETS = [0, 37, 4133, 4134, 12000, 12777, 20001, 29000, 32768]
 
 @dataclass(frozen=True)
 class Workload:
-    """`trained` are the positions of the inputs that get a gradient."""
+    """`trained` are the positions of the inputs that get a gradient.
+
+    `states` are keyword arguments too, of which each contender gets its own copy.
+    """
 
     inputs: list[Tensor]
     options: dict[str, Any] = field(default_factory=dict)
     trained: tuple[int, ...] = ()
+    states: dict[str, Tensor] = field(default_factory=dict)
 
 
 def normal(*shape: int, dtype: torch.dtype = FP32, scale: float = 1.0) -> Tensor:
@@ -88,6 +93,56 @@ def sketched(
     return Workload([x, down[0], *up, down[1], bias], trained=(0, 1, 2, 5) * train)
 
 
+def rates(heads: int) -> list[Tensor]:
+    """`A_log` and `dt_bias`, drawn as the models initialize them."""
+    A, log_dt = (torch.empty(heads, device="cuda") for _ in range(2))
+    return [A.uniform_(1, 16).log(), log_dt.uniform_(-6.9, -2.3).exp().expm1().log()]
+
+
+def delta_rule(
+    B: int,
+    T: int,
+    H: int = 16,
+    HV: int = 32,
+    K: int = 128,
+    V: int = 128,
+    dtype: torch.dtype = BF16,
+    packed: bool = False,
+    train: bool = False,
+) -> Workload:
+    q, k = (F.silu(normal(B, T, H, K, dtype=dtype)) for _ in range(2))
+    A_log, dt_bias = rates(HV)
+    g = -A_log.exp() * F.softplus(normal(B, T, HV) + dt_bias)
+    v, beta = normal(B, T, HV, V, dtype=dtype), normal(B, T, HV, dtype=dtype).sigmoid()
+    options: dict[str, Any] = {"l2norm": True, "output_final_state": not train}
+    if packed:
+        options["cu_seqlens"] = torch.tensor(OFFSETS, device="cuda")
+    states = {"initial_state": normal(B, HV, K, V)} if T == 1 else {}
+    return Workload([q, k, v, g, beta], options, tuple(range(5)) * train, states)
+
+
+def convolution(B: int, T: int, D: int, train: bool = False) -> Workload:
+    inputs = [normal(B, T, D, dtype=BF16), normal(D, 4, dtype=BF16, scale=0.5)]
+    return Workload(inputs, {"activation": "silu"}, (0, 1) * train)
+
+
+def gated_norm(*shape: int, train: bool = False) -> Workload:
+    inputs = [normal(*it, dtype=BF16) for it in (shape, shape, shape[-1:])]
+    return Workload(inputs, trained=(0, 1, 2) * train)
+
+
+def delta_mixer(B: int, T: int, train: bool = False) -> Workload:
+    H, HV, size = 16, 32, 128
+    D, new = (2 * H + HV) * size, partial(normal, dtype=BF16)
+    tokens = [new(B, T, D), new(B, T, HV, size), new(B, T, HV), new(B, T, HV)]
+    weights = [new(D, 4, scale=0.5), *rates(HV), new(size)]
+    states = {"conv_state": new(B, D, 4), "state": normal(B, HV, size, size)}
+    trained = tuple(range(8)) * train
+    return Workload(
+        tokens + weights, {"key_heads": H}, trained, states if T == 1 else {}
+    )
+
+
 WORKLOADS: dict[str, Callable[[], Workload]] = {
     "mul_sum/small": partial(mul_sum, 32, 2, 256, 256),
     "mul_sum/small, rows of 225": partial(mul_sum, 32, 2, 256, 225),
@@ -126,4 +181,29 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "sketched_linear/untuned, rank 8": partial(sketched, 8192, 3000, 8),
     "sketched_linear/untuned, rank 48": partial(sketched, 20000, 4096, 48),
     "sketched_linear/untuned, rank 256": partial(sketched, 8192, 4096, 256),
+    "gated_delta_rule/8,192 tokens": partial(delta_rule, 1, 8192),
+    "gated_delta_rule/batch of 8": partial(delta_rule, 8, 4096),
+    "gated_delta_rule/packed": partial(delta_rule, 1, 32768, packed=True),
+    "gated_delta_rule/512 tokens": partial(delta_rule, 1, 512),
+    "gated_delta_rule/few heads": partial(delta_rule, 1, 32768, 2, 8),
+    "gated_delta_rule/OLMo Hybrid": partial(delta_rule, 2, 4096, 30, 30, 96, 192),
+    "gated_delta_rule/training": partial(delta_rule, 4, 4096, train=True),
+    "gated_delta_rule/training, batch 1": partial(delta_rule, 1, 8192, train=True),
+    "gated_delta_rule/decoding 1": partial(delta_rule, 1, 1),
+    "gated_delta_rule/decoding 64": partial(delta_rule, 64, 1),
+    "gated_delta_rule/untuned, heads of 64": partial(
+        delta_rule, 4, 4096, 16, 16, 64, 64
+    ),
+    "gated_delta_rule/untuned, heads of 256": partial(
+        delta_rule, 4, 4096, 8, 8, 256, 256
+    ),
+    "gated_delta_rule/untuned, fp16": partial(delta_rule, 1, 8192, dtype=torch.float16),
+    "causal_conv1d/8,192 tokens": partial(convolution, 1, 8192, 8192),
+    "causal_conv1d/training": partial(convolution, 4, 4096, 8192, train=True),
+    "gated_rms_norm/8,192 tokens": partial(gated_norm, 1, 8192, 32, 128),
+    "gated_rms_norm/training": partial(gated_norm, 4, 4096, 32, 128, train=True),
+    "gated_delta_mixer/8,192 tokens": partial(delta_mixer, 1, 8192),
+    "gated_delta_mixer/training": partial(delta_mixer, 4, 4096, train=True),
+    "gated_delta_mixer/decoding 1": partial(delta_mixer, 1, 1),
+    "gated_delta_mixer/decoding 64": partial(delta_mixer, 64, 1),
 }

@@ -33,7 +33,8 @@ def seeded():
 def test_dtypes_of_results(family, dtype):
     first, *states = assert_right(family, call(family, dtype)).values()
     assert first.dtype == dtype and first.is_contiguous()
-    assert all(it.dtype == FP32 for it in states)
+    kept = dtype if family == "causal_conv1d" else FP32  # its state is a copy of inputs
+    assert all(it.dtype == kept for it in states)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

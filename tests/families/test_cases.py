@@ -154,6 +154,15 @@ def _beyond_fp16(family):
         fill(q=2**-10, k=256, v=256)
     elif family == "sketched_linear":
         fill(x=256, S1s=256, U2s=256, S2s=2**-12, U1s=2**-12)
+    elif family == "gated_delta_rule":
+        fill(q=512, k=512, v=60000)
+    elif family == "gated_delta_mixer":
+        fill(qkv=512, conv_weight=512)
+    elif family == "causal_conv1d":
+        fill(x=512, initial_state=512, weight=512)
+        arguments["weight"][:, 1::2] = -512
+    elif family == "gated_rms_norm":
+        fill(x=60000)
     else:
         # X[2, 0] is 256 * 256 - 65504.
         A = arguments["A"].zero_()

@@ -10,6 +10,8 @@ from operation_calls import (
     FAMILIES,
     NAN,
     PACKED,
+    SIZES,
+    TOKENS,
     among_nans,
     assert_right,
     assert_same,
@@ -48,7 +50,8 @@ def test_mul_sum_beyond_32_bit_offsets(vast):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_offsets_beyond_32_bits(family, dim, vast):
     """Each stride fits 32 bits, and only its product with an index does not."""
-    dense = call(family, BF16, **{"B": 3, "H": 3} if family in PACKED else {"B": 3})
+    heads = {"H": 3} if family in PACKED and "H" in SIZES[family] else {}
+    dense = call(family, BF16, B=3, **heads)
     spread = dict(dense)
     for index, name in enumerate(tensor_names(dense)):
         tensor = dense[name]
@@ -75,6 +78,9 @@ def test_solve_tril_beyond_the_grid_limit():
         ("linear_attention", dict(B=70_002, T=5)),
         ("solve_tril", dict(B=35_002, T=5)),
         ("sketched_linear", dict(B=128 * 66_000 + 5, inputs=4, outputs=4)),
+        ("gated_delta_rule", dict(B=35_002, T=5)),
+        ("causal_conv1d", dict(B=70_002, T=5)),
+        ("gated_rms_norm", dict(B=70_002)),
     ],
 )
 def test_beyond_the_grid_limit(family, sizes):
@@ -134,7 +140,7 @@ def test_rows_that_no_sequence_covers_are_zero(family, start, stop):
     arguments = packed_call(family, start, stop)
     outside = [*range(start), *range(stop, 48)]
     expected = truth(family, arguments, gradients=True)
-    tokens = [it for it in ("q", "k", "v", "A") if it in arguments]
+    tokens = [it for it in TOKENS if it in arguments]
     for name in tokens:
         arguments[name][:, outside] = NAN
     found = run(family, arguments, gradients=True)
@@ -172,6 +178,10 @@ def test_a_misaligned_view_after_an_aligned_tensor(family):
         "linear_attention": dict(K=16, V=16),
         "solve_tril": {},
         "sketched_linear": dict(inputs=32, outputs=32, rank=16),
+        "gated_delta_rule": dict(K=32, V=16),
+        "gated_delta_mixer": dict(K=32, V=16),
+        "causal_conv1d": dict(D=16),
+        "gated_rms_norm": dict(D=16),
     }
     arguments = call(family, BF16, **sizes[family])
     assert_right(family, arguments)

@@ -104,10 +104,10 @@ def test_the_gradients_of_steep_gates(gates, dtype):
     arguments = call("gated_delta_rule", dtype, B=1, T=70)
     if gates == "resets":
         arguments["g"][:, ::9] = -torch.inf
-    else:
-        arguments["g"][:, : 70 if gates == "all steep" else 25] -= (
-            20 if gates == "all steep" else 150
-        )
+    elif gates == "all steep":
+        arguments["g"] -= 20
+    else:  # not the first token's, or the initial state's gradient is below fp32's range
+        arguments["g"][:, 1:25] -= 150
     assert_right("gated_delta_rule", arguments, gradients=True)
 
 

@@ -44,6 +44,8 @@ def calls(draw, family):
         values["chunk_states"] = False
     if "HV" in values:
         values["HV"] *= values["H"]
+    if "groups" in values:  # a view of the channels, with no stride of its own to draw
+        values["groups"] = 1
     if "history" in values:
         values["history"] = max(values["history"], values["W"] - 1)
     if "has_g" in values:

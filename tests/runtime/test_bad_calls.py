@@ -84,6 +84,34 @@ BAD = {
         (dict(bias=ones(5, 24)), ValueError, "bias", "[5, 24]", "outputs"),
         (dict(precision=None), ValueError, "precision", "None", "'split'"),
     ],
+    "gated_delta_rule": [
+        (dict(k=ones(2, 21, 1, 23)), ValueError, "k", "[2, 21, 1, 23]", "[2, 21, 1, 22]"),
+        (dict(v=ones(2, 21, 2, 10, dtype=HALF)), TypeError, "v", "float16", "float32"),
+        (dict(v=ones(2, 21, 2, 513), initial_state=None), ValueError, "v", "513", "512"),
+        (dict(q=ones(2, 21, 3, 22), k=ones(2, 21, 3, 22)), ValueError, "there", "2 value heads", "3 key heads"),
+        (dict(g=ones(2, 21, 3)), ValueError, "g", "[2, 21, 3]", "[2, 21, 2]"),
+        (dict(initial_state=ones(2, 2, 10, 22)), ValueError, "initial_state", "[2, 2, 10, 22]", "[2, 2, 22, 10]"),
+        (dict(cu_seqlens=offsets(0, 21)), ValueError, "the batch size", "2", "1 with cu_seqlens"),
+    ],
+    "gated_delta_mixer": [
+        (dict(qkv=ones(2, 21, 63)), ValueError, "qkv", "63", "as many for q as for k"),
+        (dict(z=ones(2, 21, 20)), ValueError, "z", "[2, 21, 20]", "[B, T, HV, V]"),
+        (dict(conv_weight=ones(63, 4)), ValueError, "conv_weight", "[63, 4]", "[64, 4]"),
+        (dict(norm_weight=ones(11)), ValueError, "norm_weight", "[11]", "[10]"),
+        (dict(key_heads=None), ValueError, "key_heads", "None", "whole number"),
+    ],
+    "causal_conv1d": [
+        (dict(x=ones(21, 10)), ValueError, "x", "[21, 10]", "[B, T, D]"),
+        (dict(weight=ones(11, 4)), ValueError, "weight", "[11, 4]", "[10, 4]"),
+        (dict(initial_state=ones(2, 10, 2)), ValueError, "the state", "2 inputs", "width 4"),
+        (dict(activation="relu"), ValueError, "activation", "'relu'", "'silu'"),
+    ],
+    "gated_rms_norm": [
+        (dict(z=ones(2, 5, 11)), ValueError, "z", "[2, 5, 11]", "[2, 5, 10]"),
+        (dict(weight=ones(11)), ValueError, "weight", "[11]", "[10]"),
+        (dict(group_size=3), ValueError, "group_size", "3", "divisor"),
+        (dict(eps=None), TypeError, "eps", "None", "number"),
+    ],
 }  # fmt: skip
 
 

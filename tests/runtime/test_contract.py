@@ -8,6 +8,7 @@ from operation_calls import (
     FAMILIES,
     NAN,
     PACKED,
+    TOKENS,
     assert_right,
     assert_same,
     call,
@@ -112,7 +113,7 @@ def test_a_nan_stays_in_its_head(family, inputs, results):
 def test_a_nan_stays_in_its_sequence(family):
     arguments = packed_call(family, 0, 5, 27, 48)
     clean = run(family, arguments, gradients=True)
-    tokens = [it for it in ("q", "k", "v", "A") if it in arguments]
+    tokens = [it for it in TOKENS if it in arguments]
     for name in tokens:
         arguments[name][:, :5] = arguments[name][:, 27:] = NAN
     found = run(family, arguments, gradients=True)
@@ -128,6 +129,10 @@ SPLIT_SUMS = {
     "linear_attention": dict(B=1, H=1, T=533),
     "solve_tril": {},
     "sketched_linear": dict(inputs=1100),
+    "gated_delta_rule": dict(B=1, T=70),
+    "gated_delta_mixer": dict(B=1, T=70),
+    "causal_conv1d": dict(T=300),
+    "gated_rms_norm": dict(T=300),
 }
 
 

@@ -9,6 +9,7 @@ from threading import Barrier
 import pytest
 import torch
 from conftest import DEVICE, ROOT
+from operation_calls import GATED
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 from torch_calls import (
@@ -109,7 +110,8 @@ def test_strided_upstream(name, form):
 
     call = CALLS[name]
     expected = gradients(TRUTH, leaves(map(wide, call.tensors())))
-    assert_close(gradients(ops, leaves(call.tensors())), expected, TOLERANCES[name])
+    allowed = TOLERANCES[name] * (2 if name in GATED else 1)
+    assert_close(gradients(ops, leaves(call.tensors())), expected, allowed)
 
 
 @pytest.mark.parametrize("name", [it for it in FAMILIES if it != "solve_tril"])
@@ -179,8 +181,9 @@ def test_a_tangent_is_refused_and_not_dropped():
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_autocast_lowers_matrix_products_alone(name):
-    call, lowered = CALLS[name], name in ("linear_attention", "sketched_linear")
+def test_autocast_lowers_matrix_products_and_convolutions_alone(name):
+    call = CALLS[name]
+    lowered = name not in ("mul_sum", "diag_ssm", "solve_tril", "gated_rms_norm")
     mixed = torch.autocast(DEVICE, torch.bfloat16)(lambda *it: call(*it))
     y, *gradients = call.check(mixed, tolerance=1e-2 if lowered else None)
     assert y.dtype == (torch.bfloat16 if lowered else torch.float32)

@@ -59,9 +59,13 @@ def together(names):
 def test_one_graph_serves_every_length(name):
     call, counter = CALLS[name], CompileCounterWithBackend("aot_eager")
     function = compiled(call.apply, counter, dynamic=True)
+    counts = []
     for length in LENGTHS:
         call.check(lambda *it: function(ops, *it), call.tensors(length))
-    assert counter.frame_count == 1
+        counts.append(counter.frame_count)
+    # Dynamo traces the first call twice where a float, such as `eps`, has a default.
+    traces = 2 if name in ("gated_delta_mixer", "gated_rms_norm") else 1
+    assert counts == [traces] * len(LENGTHS)
 
 
 @pytest.mark.skipif(GPU, reason="on a GPU these lengths only compile more kernels")

@@ -35,6 +35,7 @@ FAMILIES = list(TOLERANCES)
 GATED = FAMILIES[5:]  # their gradients are allowed twice the error
 DELTA = GATED[:2]  # their states are no more exact than their inputs
 PACKED = ["linear_attention", "solve_tril", *GATED[:3]]
+TOKENS = "q k v A g beta qkv z a b x residual".split()  # inputs with a row a token
 SIZES = {
     "mul_sum": dict(B=2, terms=3, rows=5, cols=7),
     "diag_ssm": dict(B=2, H=2, L=37, N=5),

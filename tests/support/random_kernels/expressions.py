@@ -98,7 +98,7 @@ def _addressing(scope, kind, shape, depth):
     if kind == "int":
         dim = scope.random.randrange(len(tensor.bounds))
         step = index(scope, tensor.bounds[dim], SCALAR, depth, masks=False)
-        return f"(stride({name}, {dim}) * {step})"
+        return f"tl.cast(stride({name}, {dim}) * {step}, tl.int32)"
     return kind == tensor.kind and f"tl.load({place})"
 
 
