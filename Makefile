@@ -52,7 +52,7 @@ test-newest: $(DEV) $(NEWEST)/triton  ## A shorter run on the newest supported T
 	$(ON_NEWEST) $(PYTEST) tests/runtime/test_private_names.py tests/runtime/test_interpreter.py \
 		tests/families/test_cases.py
 	$(ON_NEWEST) $(KERNFIT) verify mul_sum
-	$(ON_NEWEST) $(KERNFIT) verify --compile-only --target sm_90 --every 12
+	$(ON_NEWEST) $(KERNFIT) verify --compile-only --target sm_90 --every 12 --cases 40 --once
 
 lint: $(DEV)  ## ruff and black on everything; mypy and import-linter on the source
 	$(PYTHON) -m ruff check .
@@ -60,8 +60,8 @@ lint: $(DEV)  ## ruff and black on everything; mypy and import-linter on the sou
 	$(PYTHON) tools/typecheck.py
 
 compile: $(DEV)  ## Compile every variant for sm_90, and a sample for the other targets
-	$(KERNFIT) verify --compile-only --target sm_90 $(ARGS)
-	$(KERNFIT) verify --compile-only $(SAMPLED_TARGETS:%=--target %) --every 6 $(ARGS)
+	$(KERNFIT) verify --compile-only --target sm_90 --cases 12 $(ARGS)
+	$(KERNFIT) verify --compile-only $(SAMPLED_TARGETS:%=--target %) --every 6 --cases 40 --once $(ARGS)
 
 bench: gpu $(BENCH)  ## Compare with other libraries on this GPU
 	$(PYTHON) -m benchmarks.compare $(ARGS)

@@ -166,13 +166,24 @@ def verify(
         ),
     ] = 1,
     as_json: Json = False,
+    cases: Annotated[
+        int | None,
+        typer.Option(
+            min=1,
+            metavar="N",
+            help="Compile one in N of a generic variant's dtypes and flags.",
+        ),
+    ] = None,
+    once: Annotated[
+        bool, typer.Option("--once", help="Compile each kernel for one call only.")
+    ] = False,
 ) -> None:
     """Check the written variants' values, memory accesses and guards."""
     jobs = find_jobs(config, out, families or ())
     targets = [named(it, TARGETS, "target") for it in target or ()]
     if compile_too or compile_only:
         targets = targets or list(load_config(config).targets)
-    compiling = verifying.compile_jobs(jobs, targets, every)
+    compiling = verifying.compile_jobs(jobs, targets, every, cases, once)
     raise typer.Exit(
         not verifying.verify([] if compile_only else jobs, compiling, as_json)
     )

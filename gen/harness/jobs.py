@@ -40,6 +40,7 @@ class Job:
     runs_violations: bool = False
     target: str = ""
     unlisted: bool = False  # a module that no row of its table names
+    once: bool = False  # compile each kernel for one call only
 
     @property
     def label(self) -> str:

@@ -144,6 +144,11 @@ class Watch:
                 )
             region.writers[indices] = self._me
 
+    def wrote(self, region: Region) -> bool:
+        """Whether the launch that is running has stored to it."""
+        writers = region.writers
+        return writers is not None and bool((writers >> 32 == self._launch).any())
+
     @property
     def _me(self) -> int:
         return self._launch << 32 | self._program

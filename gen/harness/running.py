@@ -106,11 +106,11 @@ class Runner:
         ):
             writes = {it for it in buffers if it.slot >= inputs} & fresh
             fresh -= writes
-            needed = not may_sample or any(
-                writes & later.keys() for later in uses[index + 1 :]
-            )
+            later = {it for each in uses[index + 1 :] for it in each if it in buffers}
+            needed = not may_sample or bool(writes & later)
+            shared = [regions[it] for it in later]
             whole &= self._launch(
-                watch, launch, slots, [regions[it] for it in buffers], needed
+                watch, launch, slots, [regions[it] for it in buffers], needed, shared
             )
 
         writers = {it.slot: region.writers for it, region in regions.items()}
@@ -134,10 +134,20 @@ class Runner:
                 self.written[result.data_ptr()] = torch.from_numpy(done)
 
     def _launch(
-        self, watch: Any, launch: Any, slots: Any, regions: Any, needed: bool
+        self,
+        watch: Any,
+        launch: Any,
+        slots: Any,
+        regions: Any,
+        needed: bool,
+        shared: Any,
     ) -> bool:
         """Run a spread of programs, then the rest if they are few or a later launch
-        reads their results. Says whether all ran."""
+        reads their results. Says whether all ran.
+
+        `needed` is what the plan shows of that. The spread shows whether the launch also
+        adds to one of the `shared` regions, which later launches use.
+        """
         total, before = launch.programs, watch.accesses
         spread = sorted({round(i * (total - 1) / (SAMPLE - 1)) for i in range(SAMPLE)})
         order = [*spread, *(it for it in range(min(total, 10**6)) if it not in spread)]
@@ -147,6 +157,7 @@ class Runner:
                 i == len(spread)
                 and not needed
                 and (watch.accesses - before) * total > WHOLE * i
+                and not any(map(watch.wrote, shared))
             ):
                 raise _Enough
             return order[i]

@@ -17,9 +17,17 @@ from kernfit.verify.checking import check
 Reports = dict[tuple[str, str], Report]  # by label and target
 
 
-def compile_jobs(jobs: Sequence[Job], targets: Sequence[str], every: int) -> list[Job]:
+def compile_jobs(
+    jobs: Sequence[Job],
+    targets: Sequence[str],
+    every: int,
+    cases: int | None = None,
+    once: bool = False,
+) -> list[Job]:
     """For each target, the generic variants and one in `every` of each family's others.
 
+    A generic variant's first job reaches all its kernels. Of its others, which are other
+    dtypes and flags, one in `cases` is taken, or else in `every`.
     A tuned module is compiled for the architectures that it serves, and no other.
     """
     if not targets:
@@ -41,10 +49,11 @@ def compile_jobs(jobs: Sequence[Job], targets: Sequence[str], every: int) -> lis
                 )
             )
     return [it for it in jobs if it.unlisted] + [
-        job
-        for (target, _, _), group in groups.items()
+        replace(job, once=once)
+        for (target, _, kind), group in groups.items()
         for index, job in enumerate(group, list(TARGETS).index(target))
-        if job.shard == 0 or index % min(every, len(group)) == 0
+        if job.shard == 0
+        or index % min(kind == "generic" and cases or every, len(group)) == 0
     ]
 
 

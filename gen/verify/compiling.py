@@ -38,13 +38,14 @@ def _launches(subject: Subject, card: Any) -> Iterator[tuple[Case, Any]]:
     others = []
     if not job.shard:
         typical = typical_case(family, assumptions, {})
-        certain.insert(0, typical)
+        certain = [typical] if job.once else [typical, *certain]
         others = [*job.cases(), *size_cases(family, assumptions, typical)]
     seen: set[Any] = set()
     for case in [*certain, *others]:
         for launch in subject.planner(case)(card).launches:
-            if case in certain or paths([launch]) - seen:
-                seen |= paths([launch])
+            ways = {it[:1] if job.once else it for it in paths([launch])}
+            if case in certain or ways - seen:
+                seen |= ways
                 yield case, launch
 
 

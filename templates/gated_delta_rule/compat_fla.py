@@ -37,10 +37,9 @@ def fused_recurrent_gated_delta_rule(
     allow_neg_eigval: bool = False,
     state_v_first: bool = False,
     cu_seqlens: Tensor | None = None,
-    *,
-    transpose_state_layout: bool = False,
+    **kwargs: Any,
 ) -> Result:
-    """Returns `(o, state)`. Without `beta`, it is 1."""
+    """Returns `(o, state)`. Without `beta`, it is 1. Unknown keywords are passed over."""
     refuse(gk=gk, gv=gv)
     if use_gate_in_kernel and A_log is None:
         raise ValueError("use_gate_in_kernel is set; expected A_log too")
@@ -49,7 +48,7 @@ def fused_recurrent_gated_delta_rule(
             "allow_neg_eigval is set; expected use_beta_sigmoid_in_kernel too"
         )
     sigmoid = "twice_sigmoid" if allow_neg_eigval else "sigmoid"
-    turned = state_v_first or transpose_state_layout
+    turned = state_v_first or kwargs.get("transpose_state_layout")
     o, final = gated_delta_rule(
         q,
         k,

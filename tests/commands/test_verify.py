@@ -154,6 +154,13 @@ def test_a_sample_for_a_target_has_both_kinds_of_each_family():
         assert kinds(sample) == kinds(jobs) and len(sample) < len(jobs) / 3
 
 
+def test_fewer_cases_leave_out_no_variant():
+    jobs = find_jobs(ROOT / "kernels.toml")
+    whole, fewer = (compile_jobs(jobs, ["sm_90"], 1, it) for it in (1, 12))
+    assert [it for it in whole if not it.shard] == [it for it in fewer if not it.shard]
+    assert len(fewer) < len(whole) / 2
+
+
 def verify(config, out, *options):
     command = [sys.executable, "-m", "kernfit", "verify", "--config", config.path]
     return subprocess.run(

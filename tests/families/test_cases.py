@@ -159,7 +159,7 @@ def _beyond_fp16(family):
     elif family == "gated_delta_mixer":
         fill(qkv=512, conv_weight=512)
     elif family == "causal_conv1d":
-        fill(x=512, initial_state=512, weight=512)
+        fill(x=512, initial_state=512, weight=512, bias=1)
         arguments["weight"][:, 1::2] = -512
     elif family == "gated_rms_norm":
         fill(x=60000)

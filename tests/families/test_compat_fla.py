@@ -29,6 +29,37 @@ SIGNATURES = {
     "cu_seqlens=None, out=None",
     "solve_tril": "A, cu_seqlens=None, chunk_indices=None, output_dtype=torch.float32, "
     "dot_precision=None, method=None, use_graph=False",
+    "fused_recurrent_gated_delta_rule": "q, k, v, g=None, gk=None, gv=None, beta=None, "
+    "scale=None, initial_state=None, "
+    "output_final_state=False, use_qk_l2norm_in_kernel=False,"
+    " use_gate_in_kernel=False, A_log=None, dt_bias=None, "
+    "use_beta_sigmoid_in_kernel=False, "
+    "allow_neg_eigval=False, state_v_first=False, "
+    "cu_seqlens=None, **kwargs",
+    "chunk_gated_delta_rule": "q, k, v, g, beta, scale=None, initial_state=None, "
+    "output_final_state=False, use_qk_l2norm_in_kernel=False,"
+    " use_beta_sigmoid_in_kernel=False, "
+    "allow_neg_eigval=False, state_v_first=False, "
+    "cu_seqlens=None, cu_seqlens_cpu=None, "
+    "chunk_indices=None, cp_context=None, "
+    "return_intermediate_states=False, "
+    "disable_recompute=False, use_graph=False, "
+    "max_num_seqs=None, **kwargs",
+    "fused_recurrent_delta_rule": "q, k, v, beta=None, scale=None, initial_state=None, "
+    "output_final_state=False, use_qk_l2norm_in_kernel=False,"
+    " cu_seqlens=None",
+    "chunk_delta_rule": "q, k, v, beta, scale=None, initial_state=None, "
+    "output_final_state=False, use_qk_l2norm_in_kernel=False,"
+    " cu_seqlens=None, cu_seqlens_cpu=None, **kwargs",
+    "rms_norm_gated": "x, g, weight, bias, activation='swish', residual=None, "
+    "prenorm=False, residual_in_fp32=False, eps=1e-06",
+    "causal_conv1d": "x, weight=None, bias=None, residual=None, "
+    "initial_state=None, output_final_state=False, "
+    "activation=None, backend='triton', cu_seqlens=None, "
+    "cu_seqlens_cpu=None, chunk_indices=None, "
+    "cp_context=None, **kwargs",
+    "causal_conv1d_update": "x, cache, residual=None, weight=None, bias=None, "
+    "activation=None",
 }
 
 

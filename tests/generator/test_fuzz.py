@@ -44,7 +44,8 @@ def valid_values(source):
         keys[f"layout.{it.name}"] = layout_names(it)
         keys[f"align.{it.name}"] = [16, "any"]
         for dim in it.dims[-2:]:
-            keys[f"strides.{it.name}.{dim}"] = [0, 1, "dynamic", f"2 * {it.dims[-1]}"]
+            products = [f"2 * {it.dims[-1]}"] * (it.dims[-1] in family.axes)
+            keys[f"strides.{it.name}.{dim}"] = [0, 1, "dynamic", *products]
     keys |= {f"knobs.{it.name}": it.choices for it in family.all(Knob) if it.choices}
     keys |= {"index_bits": [32, 64], "backward": [True, False]}
     return {k: ["none" if it is None else it for it in v] for k, v in keys.items()}

@@ -71,11 +71,12 @@ def test_one_graph_serves_every_length(name):
 @pytest.mark.skipif(GPU, reason="on a GPU these lengths only compile more kernels")
 def test_lengths_on_either_side_of_a_tile_share_a_graph():
     function, make = together(FAMILIES)
-    counter = CompileCounterWithBackend("aot_eager")
+    counter, counts = CompileCounterWithBackend("aot_eager"), set()
     fast = compiled(function, counter, dynamic=True)
     for length in (21, 2, 64, 65):
         assert_same(flat(fast(*make(length))), flat(function(*make(length))))
-    assert counter.frame_count == 1
+        counts.add(counter.frame_count)
+    assert counts == {2}  # both for the first call, as above
 
 
 def test_inductor_gives_the_eager_results_and_gradients():
