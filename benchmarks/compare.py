@@ -71,8 +71,8 @@ def compare(operation: str, workload: Workload) -> dict[str, Any]:
     (result,) = step(with_states(ours), inputs, (), None)
     upstream = torch.randn_like(result)
     reference = partial(sampling.reference_of(source.folder).reference, **options)
-    reference = with_states(reference, sampling.widened)
-    truth = step(reference, [sampling.widened(it) for it in inputs], trained, upstream)
+    exact = with_states(reference, sampling.widened)
+    truth = step(exact, [sampling.widened(it) for it in inputs], trained, upstream)
 
     moved = [
         *inputs,

@@ -1,5 +1,6 @@
 """Without a GPU, kernels run under Triton's interpreter."""
 
+import gc
 import inspect
 import os
 from pathlib import Path
@@ -28,6 +29,12 @@ def names(item, family):
     if any(it.name in item.nodeid for it in ROOT.glob("templates/[a-z]*")):
         return family in item.nodeid
     return family in inspect.getsource(item.function)
+
+
+def pytest_collection_finish():
+    """The interpreter makes many small objects, and each collection would walk all of torch."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 def pytest_collection_modifyitems(config, items):

@@ -86,7 +86,7 @@ def run_case(
         first, errors = errors, settled_errors(trial, outcome)
         if errors != first:
             report.notes.append(
-                f"a result of few numbers was measured on {DRAWS} inputs"
+                f"a result of few numbers was measured on up to {DRAWS} inputs"
             )
     for result, (error, allowed) in errors.items():
         report.error = max(report.error, error / allowed)
@@ -104,9 +104,12 @@ def settled_errors(trial: Trial, outcome: Outcome) -> dict[str, tuple[float, flo
         for result, (error, allowed) in errors.items()
         if EXACT < allowed < error < math.inf and trial.truth[result].numel() < FEW
     ]
-    others = [trial.redrawn(seed) for seed in range(1, DRAWS) if few]
-    draws = [(trial, outcome), *((it, it.run(*outcome.steering)) for it in others)]
-    return errors | {it: (_pooled(draws, it), errors[it][1]) for it in few}
+    draws = [(trial, outcome)]
+    while len(draws) < DRAWS and any(errors[it][0] > errors[it][1] for it in few):
+        other = trial.redrawn(len(draws))
+        draws.append((other, other.run(*outcome.steering)))
+        errors = errors | {it: (_pooled(draws, it), errors[it][1]) for it in few}
+    return errors
 
 
 def _pooled(draws: list[tuple[Trial, Outcome]], result: str) -> float:

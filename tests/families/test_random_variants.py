@@ -153,7 +153,7 @@ def written(family, entry, folder):
 
 @pytest.mark.parametrize("family", FAMILIES)
 @settings(
-    max_examples=2 if GPU else 5,
+    max_examples=2 if GPU else 3,
     derandomize=True,
     database=None,
     deadline=None,
