@@ -20,6 +20,8 @@ FAMILIES = [it.name for it in CONFIG.sources if not it.is_backward]
 
 # Requests unlike the committed ones, with long lines and things left open.
 UNUSUAL = """
+families = ["mul_sum", "diag_ssm", "linear_attention", "solve_tril", "sketched_linear"]
+
 [[mul_sum]]
 layout = "dynamic"
 index_bits = 64

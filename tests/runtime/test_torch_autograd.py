@@ -186,7 +186,8 @@ def test_autocast_lowers_matrix_products_and_convolutions_alone(name):
     lowered = name not in ("mul_sum", "diag_ssm", "solve_tril", "gated_rms_norm")
     mixed = torch.autocast(DEVICE, torch.bfloat16)(lambda *it: call(*it))
     allowed = 2e-2 if name in GATED else 1e-2  # of the gradients
-    y, *gradients = call.check(mixed, tolerance=allowed if lowered else None)
+    tensors = [it.bfloat16().float() for it in call.tensors()]  # the cast loses nothing
+    y, *gradients = call.check(mixed, tensors, allowed if lowered else None)
     assert y.dtype == (torch.bfloat16 if lowered else torch.float32)
     assert {it.dtype for it in gradients} == {torch.float32}
 

@@ -169,8 +169,8 @@ CALLS = {
         "gated_delta_mixer",
         lambda ops, *tensors: ops.gated_delta_mixer(*tensors, key_heads=1),
         lambda n: [
-            *(normal(1, n, *it) for it in ([20], [1, 4], [1], [1])),
-            *(normal(*it) for it in ([20, 4], [1], [1], [4])),
+            *(normal(1, n, *it) for it in ([32], [4, 4], [4], [4])),
+            *(normal(*it) for it in ([32, 4], [4], [4], [4])),
         ],
     ),
     "causal_conv1d": Call(
