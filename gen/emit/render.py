@@ -48,7 +48,7 @@ from kernfit.templates._shared.assumptions import Product
 
 # What a specialized variant's heuristics count on; the generic one asks the card.
 SHARED_MEMORY = 99 * 1024
-OF_THE_CARD = ("processors", "shared_memory")
+OF_THE_CARD = {"processors": 1, "shared_memory": 1, "cuda_capability": 0}  # at least
 
 
 def render_variant(
@@ -123,7 +123,7 @@ def _declared(variant: Variant) -> Scope:
                 [*(fold(name(s), scope) for s in it.sizes), const(it.n)]
             )
     scope.bound["generic"] = const(variant.generic)
-    scope.kinds |= {it: whole(it, scope, 2**31 - 1, 1) for it in OF_THE_CARD}
+    scope.kinds |= {it: whole(it, scope, 2**31 - 1, n) for it, n in OF_THE_CARD.items()}
     if not variant.generic:
         scope.bound["shared_memory"] = const(SHARED_MEMORY)
     strided = _strided(family)

@@ -89,5 +89,6 @@ FAMILY = Family(
 BACKWARD = Backward(
     [*rule.GRADIENT_KNOBS, *convolution.GRADIENT_KNOBS, *norm.gradient_tiling("V")],
     saved={"unnormed": None},
+    strided=["y"],
     slack=2,
 )

@@ -35,9 +35,20 @@ def work(dtype: str, precision: str | None, K: int) -> str:
     return "bfloat16" if plain else "float32"
 
 
-def chunk(work: str, KEYS: int) -> int:
+def products(
+    dtype: str, precision: str | None, K: int, beta_activation: str | None
+) -> str | None:
+    """fp16's digits do unless β nears 2, where errors never fade."""
+    if precision is not None or dtype == "float32" or K <= 16:
+        return precision or "split"
+    if dtype == "float16":
+        return "scaled" if beta_activation == "sigmoid" else "split"
+    return None
+
+
+def chunk(fine: str, KEYS: int) -> int:
     """A chunk's q and k must leave room for the rest."""
-    if work == "float32":
+    if fine == "float32":
         return 32 if KEYS <= 128 else 16
     return 64 if KEYS <= 128 else 32
 
@@ -80,8 +91,9 @@ def tiling(directions: int) -> list[Knob]:
     """Knobs for the chunked form, with this many sweeps over each head."""
     return [
         Knob("work", work),
-        Knob("fine", "float16 if work == bfloat16 else float32"),
-        Knob("PRECISION", "None if work == bfloat16 else precision or 'split'"),
+        Knob("PRECISION", products),
+        Knob("fine", "float16 if PRECISION in (None, 'scaled') else float32"),
+        Knob("operand", "dtype if fine == float16 else float32"),
         # Narrower tiles go wrong on Hopper: see docs/design.md.
         Knob("KEYS", "max(64, next_power_of_2(K))"),
         Knob("CHUNK", chunk),
@@ -91,7 +103,7 @@ def tiling(directions: int) -> list[Knob]:
         Knob("PREPARE_REGISTERS", "168 if CHUNK == 64 else None", (None, 128, 168)),
         Knob("COLS", columns, (32, 64, 128)),
         Knob("TRANSPOSED", "CHUNK == 64 and COLS >= 64", (True, False)),
-        Knob("WARPS", "8 if COLS * KEYS * itemsize(work) > 16384 else 4", (4, 8)),
+        Knob("WARPS", "8 if COLS * KEYS * itemsize(fine) > 16384 else 4", (4, 8)),
         Knob("TENSOR_MAPS", "T >= 1024 * (sequences if packed else 1)", (True, False)),
         Knob("STAGES", "3 if work == bfloat16 else 2", (1, 2, 3, 4)),
     ]

@@ -1,6 +1,7 @@
 """What launch code may know about the GPU."""
 
 import functools
+import re
 from dataclasses import dataclass
 
 import torch
@@ -15,6 +16,12 @@ class Card:
     architecture: str
     processors: int
     shared_memory: int
+
+    @property
+    def cuda_capability(self) -> int:
+        """90 for sm_90. It is 0 wherever NVIDIA's own instructions cannot run."""
+        number = re.match(r"sm_(\d+)", self.architecture)
+        return int(number[1]) if number and not INTERPRETED else 0
 
 
 # Few processors, so that small inputs reach the split and the unsplit algorithms.

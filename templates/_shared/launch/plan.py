@@ -76,7 +76,8 @@ class Plan:
             len(signature.inputs) + len(signature.given) + len(results)
         )
 
-        values = signature.placeholders() | dict(facts) | vars(card)
+        values: dict[str, Any] = {"cuda_capability": card.cuda_capability}
+        values |= signature.placeholders() | dict(facts) | vars(card)
         named = {
             name: TRITON_DTYPES.get(value, value) if isinstance(value, str) else value
             for name, value in values.items()
@@ -122,5 +123,7 @@ class Plan:
         if programs:
             if not self.card.architecture.startswith("sm_"):
                 options.pop("maxnreg", None)
+            if self.card.cuda_capability < 90:
+                options.pop("launch_pdl", None)
             options["enable_fp_fusion"] = True
             self.launches.append(Launch(kernel, programs, args, options, fine_grain))
