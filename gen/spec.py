@@ -224,13 +224,15 @@ class Family:
     """One operation.
 
     `tolerance` maps a result's dtype to its relative error. `relaxed` maps conditions
-    under which a caller gives up that promise to the error allowed then.
+    under which a caller gives up that promise to the error allowed then. `peripheral`
+    names axes that decide little: checks try each of their values, but not in pairs.
     """
 
     doc: str
     declarations: Sequence[Declaration]
     tolerance: Mapping[str, float]
     relaxed: Mapping[str, float] = field(default_factory=dict)
+    peripheral: Sequence[str] = ()
 
     def all(self, kind: type[T]) -> list[T]:
         return [item for item in self.declarations if isinstance(item, kind)]

@@ -156,10 +156,13 @@ def _backward(family: Family, gradients: Backward) -> Family:
         {key: it * gradients.slack for key, it in limits.items()}
         for limits in (family.tolerance, family.relaxed)
     )
-    return Family(family.doc, [*items, *gradients.declarations], tolerance, relaxed)
+    items += gradients.declarations
+    return Family(family.doc, items, tolerance, relaxed, family.peripheral)
 
 
 def _check(family: Family, path: Path) -> None:
+    for name in set(family.peripheral) - family.axes.keys():
+        raise UserError(f"{path}: peripheral names {name!r}, which is no axis")
     names = [it.name for it in family.declarations if hasattr(it, "name")]
     for name in names:
         if names.count(name) > 1:

@@ -167,9 +167,10 @@ def _pairs(family: Family, row: list[tuple[str, Any]], values: Values) -> set[An
     own -= {it.dtype for it in family.all(Tensor) if it not in pooling}
     known = completed(family, values) if own else {}
     given = {it.dtype for it in pooling if known.get(it.when or "", True)}
-    rest = [it for it in row if it[0] not in own]
+    rest = [it for it in row if it[0] not in (*own, *family.peripheral)]
     return {
         *itertools.combinations_with_replacement(rest, 2),
+        *((it, it) for it in row if it[0] in family.peripheral),
         *((row[0], it) for it in row if it[0] in own & given),
     }
 

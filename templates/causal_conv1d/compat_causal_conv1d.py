@@ -3,7 +3,8 @@
 from torch import Tensor
 
 from .._shared.checks import refuse
-from .op import causal_conv1d, constant
+from .._shared.recurrences import constant
+from .op import causal_conv1d
 
 __all__ = ["causal_conv1d_fn", "causal_conv1d_update"]
 

@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from .._shared.checks import refuse
+from .._shared.recurrences import constant
 from . import op
 
 __all__ = ["causal_conv1d", "causal_conv1d_update"]
@@ -59,11 +60,11 @@ def causal_conv1d_update(
         )
     shape = cache.shape[0], 1, cache.shape[1]
     y, _ = op.causal_conv1d(
-        op.constant(x).reshape(shape),
-        op.constant(weight),
-        op.constant(bias),
+        constant(x).reshape(shape),
+        constant(weight),
+        constant(bias),
         activation=activation,
-        residual=None if residual is None else op.constant(residual).reshape(shape),
-        state=op.constant(cache),
+        residual=None if residual is None else constant(residual).reshape(shape),
+        state=constant(cache),
     )
     return y.view(x.shape), cache

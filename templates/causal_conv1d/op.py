@@ -1,11 +1,10 @@
 """The entry point of `causal_conv1d`."""
 
-from typing import Any
-
 from torch import Tensor
 
 from .._shared.checks import flag
 from .._shared.operation import Operation, autocast
+from .._shared.recurrences import pool_size
 from .._shared.signature import Arguments
 
 
@@ -40,11 +39,6 @@ def causal_conv1d(
     return y, final
 
 
-def constant(tensor: Any) -> Any:
-    """The peers' updates have no gradients, and do not mind if one is wanted."""
-    return tensor.detach() if getattr(tensor, "requires_grad", False) else tensor
-
-
 def describe(
     x: Tensor,
     weight: Tensor,
@@ -58,12 +52,11 @@ def describe(
     activation: str | None,
     final_state: bool,
 ) -> Arguments:
-    values: dict[str, Any] = {
+    values = {
         "activation": "silu" if activation == "swish" else activation,
         "final_state": flag("output_final_state", final_state),
+        **pool_size(slots, pool),
     }
-    if pool is not None and pool.ndim and slots is not None:
-        values["pool_size"] = pool.shape[0]
     tensors = [x, weight, bias, residual, initial, cu_seqlens, seq_idx, pool, slots]
     return Arguments(tensors, values)
 

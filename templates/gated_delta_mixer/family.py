@@ -1,4 +1,4 @@
-"""All that lies between the projections of a Gated DeltaNet layer."""
+"""All that lies between the projections of a Gated DeltaNet or KDA layer."""
 
 from kernfit.spec import (
     Backward,
@@ -10,13 +10,11 @@ from kernfit.spec import (
     Input,
     Knob,
     Output,
-    Rule,
     Scalar,
-    State,
     Switch,
 )
+from kernfit.templates._declarations import recurrences, tiling
 from kernfit.templates.causal_conv1d import family as convolution
-from kernfit.templates.gated_delta_rule import family as rule
 from kernfit.templates.gated_rms_norm import family as norm
 
 
@@ -36,8 +34,9 @@ def members(
 
 FAMILY = Family(
     doc="convolution, SiLU, L2 norms, gates, delta rule and gated norm",
-    tolerance=rule.TOLERANCE,
-    relaxed=rule.RELAXED,
+    tolerance=recurrences.TOLERANCE,
+    relaxed=recurrences.RELAXED,
+    peripheral="W g_dtype beta_dtype weight_dtype norm_dtype A_dtype bias_dtype offsets".split(),
     declarations=[
         Dtype("dtype", "of qkv, z and the output"),
         Dtype("g_dtype", "of a", default="dtype"),
@@ -45,38 +44,35 @@ FAMILY = Family(
         Dtype("weight_dtype", "of conv_weight", default="dtype"),
         Dtype("norm_dtype", "of norm_weight", default="weight_dtype"),
         Dtype("past_dtype", "of conv_state", default="dtype"),
-        *rule.HEADS,
+        *recurrences.HEADS,
+        *recurrences.RATES,
+        *recurrences.DECAYS,
+        *recurrences.BOUND,
         *convolution.WINDOW,
         Flag("beta_activation", "of b", ("sigmoid", "twice_sigmoid")),
-        Flag("remembers", "conv_state is given"),
+        Flag("activation", "of z", ("silu", "sigmoid")),
+        *recurrences.REMEMBERS,
         Scalar("eps", 1e-6),
-        Rule(
-            "in_place or remembers or not pooled",
-            "slots is given; expected state or conv_state too, as their pool",
-        ),
-        Rule(
-            "not remembers or history >= W - 1",
-            "conv_state holds {history} inputs; expected no fewer than the width {W}, less 1",
-        ),
         DerivedSize("D", "2 * H * K + HV * V"),
-        *(Derived(it, "True") for it in "has_g has_A_log has_dt_bias l2norm".split()),
-        *(Derived(it, "False") for it in "initial_state final_state".split()),
+        Derived("reflects", "beta_activation != 'sigmoid'"),
+        *recurrences.always("delta has_g has_A_log has_dt_bias l2norm"),
+        *recurrences.never(
+            "stepped labelled has_conv_bias has_skip initial_state final_state"
+        ),
         Input("qkv", "B T D"),
         Input("z", "B T HV V"),
-        Input("g", "B T HV", "g_dtype", aligned=False, label="a"),
+        Input("g", "B T HV decays", "g_dtype", label="a"),
         Input("beta", "B T HV", "beta_dtype", aligned=False, label="b"),
         Input("conv_weight", "D W", "weight_dtype"),
         Input("A_log", "HV", "A_dtype", aligned=False),
-        Input("dt_bias", "HV", "bias_dtype", aligned=False),
+        Input("dt_bias", "HV decays", "bias_dtype", aligned=False),
         Input("norm_weight", "V", "norm_dtype"),
-        State(
-            "past", "pool_rows D history", "past_dtype", "remembers", label="conv_state"
-        ),
-        *rule.SEQUENCES,
+        recurrences.PAST,
+        *recurrences.SEQUENCES,
         Switch("saving"),
         Output("y", "B T HV V"),
         Output("unnormed", "B T HV V", "dtype", "saving", public=False),
-        *rule.SWEEP_KNOBS,
+        *tiling.SWEEP,
         *norm.tiling("V"),
         Knob("FUSES_NORM", "True", (True, False)),
         Knob("TALL", "next_power_of_2(K)"),
@@ -87,7 +83,7 @@ FAMILY = Family(
     ],
 )
 BACKWARD = Backward(
-    [*rule.GRADIENT_KNOBS, *convolution.GRADIENT_KNOBS, *norm.gradient_tiling("V")],
+    [*tiling.GRADIENTS, *convolution.GRADIENT_KNOBS, *norm.gradient_tiling("V")],
     saved={"unnormed": None},
     strided=["y"],
     slack=2,

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from .._shared.checks import number
 from .._shared.operation import Operation, autocast
+from .._shared.recurrences import bound, count, pool_size, scaled, with_channels
 from .._shared.signature import Arguments
 
 
@@ -28,11 +29,15 @@ def gated_delta_mixer(
     scale: float | None = None,
     beta_activation: str = "sigmoid",
     precision: str | None = None,
+    lower_bound: float | None = None,
+    activation: str = "silu",
 ) -> Tensor:
-    """All that lies between the projections of a Gated DeltaNet layer.
+    """All that lies between the projections of a Gated DeltaNet or KDA layer.
 
     `qkv` is `[B, T, 2 * H * K + HV * V]`, `z` and the result are `[B, T, HV, V]`, and `a` and
-    `b` are `[B, T, HV]`. `conv_state` and `state` are read, and then overwritten. With `slots`
+    `b` are `[B, T, HV]`. For KDA `a` is `[B, T, HV, K]`, and `z`'s `activation` is "sigmoid".
+
+    `conv_state` and `state` are read, and then overwritten. With `slots`
     they are pools, of which sequence `i` uses row `slots[i]`; a slot outside them is padding.
     """
     y, _ = OPERATION(
@@ -49,7 +54,7 @@ def gated_delta_mixer(
             state,
             slots,
         ),
-        (key_heads, eps, scale, beta_activation, precision),
+        (key_heads, eps, scale, beta_activation, precision, lower_bound, activation),
     )
     assert y is not None
     return y
@@ -73,22 +78,28 @@ def describe(
     scale: float | None,
     beta_activation: str,
     precision: str | None,
+    lower_bound: float | None,
+    activation: str,
 ) -> Arguments:
-    if not isinstance(key_heads, int) or key_heads < 1:
-        raise ValueError(f"key_heads is {key_heads!r}; expected a whole number from 1")
+    count("key_heads", key_heads)
+    per_channel = a.ndim > 3
+    g = with_channels("a", a, "B, T, HV", per_channel)
+    bias = with_channels("dt_bias", dt_bias, "HV", per_channel)
     K = _key_size(qkv, z, key_heads) if qkv.ndim == 3 and z.ndim == 4 else 1
     values: dict[str, Any] = {
         "H": key_heads,
         "K": K,
         "eps": number("eps", eps),
-        "scale": max(K, 1) ** -0.5 if scale is None else number("scale", scale),
+        "scale": scaled(scale, K),
+        "per_channel": per_channel,
+        "activation": "silu" if activation == "swish" else activation,
         "beta_activation": beta_activation,
         "precision": precision,
+        **bound(lower_bound),
+        **pool_size(slots, pool, past),
     }
-    if slots is not None and (given := past if pool is None else pool) is not None:
-        values["pool_size"] = given.shape[0] if given.ndim else 0
-    weights = [conv_weight, A_log, dt_bias, norm_weight]
-    return Arguments([qkv, z, a, b, *weights, past, cu_seqlens, pool, slots], values)
+    weights = [conv_weight, A_log, bias, norm_weight]
+    return Arguments([qkv, z, g, b, *weights, past, cu_seqlens, pool, slots], values)
 
 
 def _key_size(qkv: Tensor, z: Tensor, key_heads: int) -> int:

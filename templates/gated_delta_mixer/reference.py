@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 from kernfit.templates.causal_conv1d.reference import reference as convolution
+from kernfit.templates.gated_attention.reference import as_called
+from kernfit.templates.gated_delta_rule.reference import gates
 from kernfit.templates.gated_delta_rule.reference import reference as rule
 from kernfit.templates.gated_rms_norm.reference import reference as norm
 
@@ -29,6 +31,8 @@ def reference(
     scale: float | None = None,
     beta_activation: str = "sigmoid",
     precision: str | None = None,
+    lower_bound: float | None = None,
+    activation: str = "silu",
 ) -> Tensor:
     """Padding needs no care: either part makes it zero, and the others keep that."""
     rows: dict[str, Any] = {"slots": slots, "cu_seqlens": cu_seqlens}
@@ -53,28 +57,29 @@ def reference(
         A_log=A_log,
         dt_bias=dt_bias,
         beta_activation=beta_activation,
+        lower_bound=lower_bound,
         **rows,
     )
-    return norm(o, z, norm_weight, eps=eps)
+    return norm(o, z, norm_weight, eps=eps, activation=activation)
 
 
 def fill(case: Any) -> dict[str, Tensor]:
     """Some heads forget in a few tokens, and some remember thousands."""
     return {
-        "A_log": torch.linspace(-6, 0, case.HV),
+        "A_log": torch.linspace(-1 if case.bounded else -6, 0, case.HV),
         "conv_weight": torch.randn(case.D, case.W) / 2,
     }
 
 
 def arguments(case: Any) -> dict[str, Any]:
-    same = "qkv z conv_weight A_log dt_bias norm_weight eps cu_seqlens scale"
+    same = "qkv z conv_weight norm_weight activation eps cu_seqlens scale"
     return {name: getattr(case, name) for name in same.split()} | {
-        "a": case.g,
+        "a": as_called(case, case.g),
         "b": case.beta,
         "key_heads": case.H,
         "conv_state": case.past,
         "state": case.pool,
         "slots": case.homes,
-        "beta_activation": case.beta_activation,
+        **gates(case),
         "precision": case.precision,
     }

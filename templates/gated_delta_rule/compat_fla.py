@@ -6,16 +6,16 @@ import torch
 from torch import Tensor
 
 from .._shared.checks import refuse
-from .op import gated_delta_rule
+from .fla_kda import Result, chunk_kda, fused_recurrent_kda
 
 __all__ = [
     "chunk_delta_rule",
     "chunk_gated_delta_rule",
+    "chunk_kda",
     "fused_recurrent_delta_rule",
     "fused_recurrent_gated_delta_rule",
+    "fused_recurrent_kda",
 ]
-
-Result = tuple[Tensor, Tensor | None]
 
 
 def fused_recurrent_gated_delta_rule(
@@ -40,31 +40,29 @@ def fused_recurrent_gated_delta_rule(
     **kwargs: Any,
 ) -> Result:
     """Returns `(o, state)`. Without `beta`, it is 1. Unknown keywords are passed over."""
-    refuse(gk=gk, gv=gv)
-    if use_gate_in_kernel and A_log is None:
-        raise ValueError("use_gate_in_kernel is set; expected A_log too")
-    if allow_neg_eigval and not use_beta_sigmoid_in_kernel:
-        raise ValueError(
-            "allow_neg_eigval is set; expected use_beta_sigmoid_in_kernel too"
-        )
-    sigmoid = "twice_sigmoid" if allow_neg_eigval else "sigmoid"
-    turned = state_v_first or kwargs.get("transpose_state_layout")
-    o, final = gated_delta_rule(
+    refuse(gv=gv)
+    if gk is not None:
+        refuse(gk_with_use_gate_in_kernel=use_gate_in_kernel or None)
+        g = gk if g is None else gk + g[..., None]
+    return fused_recurrent_kda(
         q,
         k,
         v,
         g,
         torch.ones_like(v[..., 0]) if beta is None else beta,
-        scale=scale,
-        initial_state=_turned(initial_state) if turned else initial_state,
-        output_final_state=output_final_state,
-        cu_seqlens=cu_seqlens,
-        l2norm=use_qk_l2norm_in_kernel,
-        A_log=A_log if use_gate_in_kernel else None,
-        dt_bias=dt_bias if use_gate_in_kernel else None,
-        beta_activation=sigmoid if use_beta_sigmoid_in_kernel else None,
+        A_log,
+        dt_bias,
+        scale,
+        initial_state,
+        output_final_state,
+        use_qk_l2norm_in_kernel,
+        use_gate_in_kernel,
+        use_beta_sigmoid_in_kernel,
+        allow_neg_eigval,
+        None,
+        state_v_first or kwargs.get("transpose_state_layout", False),
+        cu_seqlens,
     )
-    return o, _turned(final) if turned else final
 
 
 def chunk_gated_delta_rule(
@@ -169,7 +167,3 @@ def chunk_delta_rule(
         use_qk_l2norm_in_kernel,
         cu_seqlens,
     )
-
-
-def _turned(state: Tensor | None) -> Tensor | None:
-    return state.mT if isinstance(state, Tensor) and state.ndim == 4 else state

@@ -4,8 +4,9 @@ from typing import Any
 
 from torch import Tensor
 
-from .._shared.checks import flag, number
+from .._shared.checks import flag
 from .._shared.operation import Operation, autocast
+from .._shared.recurrences import bound, pool_size, scaled, with_channels
 from .._shared.signature import Arguments
 
 
@@ -27,11 +28,14 @@ def gated_delta_rule(
     dt_bias: Tensor | None = None,
     beta_activation: str | None = None,
     precision: str | None = None,
+    lower_bound: float | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """`S *= exp(g); S += outer(k, beta * (v - k @ S)); o = scale * q @ S`.
 
     `q` and `k` are `[B, T, H, K]`, `v` is `[B, T, HV, V]`, and the gates `[B, T, HV]`.
-    With `A_log`, the decay's logarithm is `-exp(A_log) * softplus(g + dt_bias)`.
+    For a decay of each key channel (KDA), `g` is `[B, T, HV, K]` and `dt_bias` `[HV, K]`.
+    With `A_log`, the decay's logarithm is `-exp(A_log) * softplus(g + dt_bias)`, or with
+    `lower_bound` too, `lower_bound * sigmoid(exp(A_log) * (g + dt_bias))`.
     Returns `(o, final state or None)`.
 
     `state` is read like `initial_state`, and then overwritten. With `slots` it is a pool,
@@ -49,7 +53,7 @@ def gated_delta_rule(
             state,
             slots,
         ),
-        (scale, output_final_state, l2norm, beta_activation, precision),
+        (scale, output_final_state, l2norm, beta_activation, precision, lower_bound),
     )
     assert o is not None
     return o, final
@@ -72,17 +76,21 @@ def describe(
     l2norm: bool,
     beta_activation: str | None,
     precision: str | None,
+    lower_bound: float | None,
 ) -> Arguments:
-    width = q.shape[-1] if q.ndim else 1
+    per_channel = g is not None and g.ndim > 3
+    g = with_channels("g", g, "B, T, HV", per_channel)
+    dt_bias = with_channels("dt_bias", dt_bias, "HV", per_channel)
     values: dict[str, Any] = {
-        "scale": max(width, 1) ** -0.5 if scale is None else number("scale", scale),
+        "scale": scaled(scale, q.shape[-1] if q.ndim else 1),
+        "per_channel": per_channel,
         "final_state": flag("output_final_state", final_state),
         "l2norm": flag("l2norm", l2norm),
         "beta_activation": beta_activation,
         "precision": precision,
+        **bound(lower_bound),
+        **pool_size(slots, pool),
     }
-    if pool is not None and pool.ndim and slots is not None:
-        values["pool_size"] = pool.shape[0]
     tensors = [q, k, v, g, beta, A_log, dt_bias, initial, cu_seqlens, pool, slots]
     return Arguments(tensors, values)
 

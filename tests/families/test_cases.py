@@ -158,6 +158,12 @@ def _beyond_fp16(family):
         fill(q=512, k=512, v=60000)
     elif family == "gated_delta_mixer":
         fill(qkv=512, conv_weight=512)
+    elif family == "gated_attention":
+        fill(q=2**-10, k=256, v=256)
+    elif family == "ssd":
+        fill(C=2**-12, B=256, x=256)
+    elif family == "ssd_mixer":
+        fill(xBC=512, conv_weight=64, dt=-20)
     elif family == "causal_conv1d":
         fill(x=512, initial_state=512, weight=512, bias=1)
         arguments["weight"][:, 1::2] = -512

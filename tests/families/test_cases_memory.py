@@ -7,11 +7,11 @@ import torch
 from conftest import DEVICE, GPU
 from operation_calls import (
     BF16,
+    CHUNKED,
     FAMILIES,
     NAN,
     PACKED,
     SIZES,
-    TOKENS,
     among_nans,
     assert_right,
     assert_same,
@@ -24,6 +24,7 @@ from operation_calls import (
     randn,
     run,
     tensor_names,
+    token_names,
     truth,
 )
 
@@ -79,6 +80,8 @@ def test_solve_tril_beyond_the_grid_limit():
         ("solve_tril", dict(B=35_002, T=5)),
         ("sketched_linear", dict(B=128 * 66_000 + 5, inputs=4, outputs=4)),
         ("gated_delta_rule", dict(B=35_002, T=5)),
+        ("gated_attention", dict(B=35_002, T=5)),
+        ("ssd", dict(B=35_002, T=5)),
         ("causal_conv1d", dict(B=70_002, T=5)),
         ("gated_rms_norm", dict(B=70_002)),
     ],
@@ -140,7 +143,7 @@ def test_rows_that_no_sequence_covers_are_zero(family, start, stop):
     arguments = packed_call(family, start, stop)
     outside = [*range(start), *range(stop, 48)]
     expected = truth(family, arguments, gradients=True)
-    tokens = [it for it in TOKENS if it in arguments]
+    tokens = token_names(arguments)
     for name in tokens:
         arguments[name][:, outside] = NAN
     found = run(family, arguments, gradients=True)
@@ -178,8 +181,7 @@ def test_a_misaligned_view_after_an_aligned_tensor(family):
         "linear_attention": dict(K=16, V=16),
         "solve_tril": {},
         "sketched_linear": dict(inputs=32, outputs=32, rank=16),
-        "gated_delta_rule": dict(K=32, V=16),
-        "gated_delta_mixer": dict(K=32, V=16),
+        **dict.fromkeys(CHUNKED, dict(K=32, V=16)),
         "causal_conv1d": dict(D=16),
         "gated_rms_norm": dict(D=16),
     }

@@ -51,6 +51,33 @@ SIGNATURES = {
     "chunk_delta_rule": "q, k, v, beta, scale=None, initial_state=None, "
     "output_final_state=False, use_qk_l2norm_in_kernel=False,"
     " cu_seqlens=None, cu_seqlens_cpu=None, **kwargs",
+    "chunk_kda": "q, k, v, g, beta, scale=None, initial_state=None, output_final_state=False, "
+    "use_qk_l2norm_in_kernel=False, use_gate_in_kernel=False, "
+    "use_beta_sigmoid_in_kernel=False, allow_neg_eigval=False, safe_gate=False, "
+    "lower_bound=None, disable_recompute=False, return_intermediate_states=False,"
+    " state_v_first=False, cu_seqlens=None, cu_seqlens_cpu=None, cp_context=None,"
+    " use_graph=False, max_num_seqs=None, **kwargs",
+    "fused_recurrent_kda": "q, k, v, g, beta, A_log=None, dt_bias=None, scale=None, initial_state=None, "
+    "output_final_state=False, use_qk_l2norm_in_kernel=False, "
+    "use_gate_in_kernel=False, use_beta_sigmoid_in_kernel=False, "
+    "allow_neg_eigval=False, lower_bound=None, state_v_first=False, "
+    "cu_seqlens=None, **kwargs",
+    "chunk_gla": "q, k, v, g, scale=None, initial_state=None, output_final_state=False, "
+    "state_v_first=False, cu_seqlens=None, cu_seqlens_cpu=None, "
+    "return_intermediate_states=False",
+    "fused_recurrent_gla": "q, k, v, gk=None, gv=None, scale=None, initial_state=None, "
+    "output_final_state=False, reverse=False, state_v_first=False, "
+    "cu_seqlens=None, out=None, **kwargs",
+    "chunk_simple_gla": "q, k, v, g=None, g_gamma=None, scale=None, initial_state=None, "
+    "output_final_state=False, state_v_first=False, cu_seqlens=None, "
+    "cu_seqlens_cpu=None, **kwargs",
+    "fused_recurrent_simple_gla": "q, k, v, g=None, g_gamma=None, scale=None, initial_state=None, "
+    "output_final_state=False, reverse=False, state_v_first=False, "
+    "cu_seqlens=None, out=None, **kwargs",
+    "chunk_retention": "q, k, v, scale=None, initial_state=None, output_final_state=False, "
+    "cu_seqlens=None, **kwargs",
+    "fused_recurrent_retention": "q, k, v, scale=None, initial_state=None, output_final_state=False, "
+    "reverse=False, state_v_first=False, cu_seqlens=None, out=None, **kwargs",
     "rms_norm_gated": "x, g, weight, bias, activation='swish', residual=None, "
     "prenorm=False, residual_in_fp32=False, eps=1e-06",
     "causal_conv1d": "x, weight=None, bias=None, residual=None, "

@@ -65,7 +65,6 @@ def test_beta_defaults_to_one_and_A_log_needs_its_switch():
         ("chunk_gated_delta_rule", "cp_context"),
         ("chunk_gated_delta_rule", "return_intermediate_states"),
         ("chunk_gated_delta_rule", "head_first"),
-        ("fused_recurrent_gated_delta_rule", "gk"),
         ("fused_recurrent_gated_delta_rule", "gv"),
     ],
 )
@@ -151,3 +150,73 @@ def test_a_norm_with_a_residual():
     torch.testing.assert_close(
         y, (F.rms_norm(total, [8], weight, 1e-6) * gate.sigmoid()).to(BF16)
     )
+
+
+@pytest.mark.parametrize(
+    "name, has_A_log, lower_bound",
+    [
+        ("chunk_kda", True, None),
+        ("chunk_kda", False, -5),
+        ("fused_recurrent_kda", True, -3),
+    ],
+)
+def test_the_gates_of_kda(name, has_A_log, lower_bound):
+    given, a, dt_bias = call("gated_delta_rule", B=1), randn(1, 21, 2, 22), randn(44)
+    A_log = randn(2) * has_A_log
+    found = getattr(fla, name)(
+        *(given[it] for it in "qkv"),
+        a,
+        given["beta"],
+        initial_state=given["initial_state"],
+        output_final_state=True,
+        use_qk_l2norm_in_kernel=True,
+        use_gate_in_kernel=True,
+        A_log=A_log if has_A_log else None,
+        dt_bias=dt_bias,
+        lower_bound=lower_bound,
+    )
+    rate, a = A_log.exp()[:, None], a + dt_bias.view(2, 22)
+    g = lower_bound * (rate * a).sigmoid() if lower_bound else -rate * F.softplus(a)
+    close(found, reference("gated_delta_rule")(**given | {"g": g}))
+
+
+def test_a_decay_for_each_head_and_one_for_each_channel_add_up():
+    given, gk = call("gated_delta_rule", T=3), -randn(2, 3, 2, 22).abs()
+    q, k, v, g, beta = (given[it] / 8 for it in "q k v g beta".split())
+    found = fla.fused_recurrent_gated_delta_rule(q, k, v, g, gk, None, beta)
+    close(found, reference("gated_delta_rule")(q, k, v, gk + g[..., None], beta))
+
+
+@pytest.mark.parametrize("form", ["chunk", "fused_recurrent"])
+@pytest.mark.parametrize(
+    "kind", ["gla", "simple_gla", "lightning", "none", "retention"]
+)
+def test_the_decays_of_attention(kind, form):
+    given = call("gated_attention", B=1, T=4)
+    by_token, by_head = given["g"][..., 0], given["g"][0, 0, :, 0]
+    name, decays, g = {
+        "gla": ("gla", [given["g"]], given["g"]),
+        "simple_gla": ("simple_gla", [by_token], by_token),
+        "lightning": ("simple_gla", [None, by_head], by_head),
+        "none": ("simple_gla", [], by_head * 0),
+        "retention": ("retention", [], (offsets(31, 63) / offsets(32, 64)).log()),
+    }[kind]
+    state, turned = given["initial_state"], kind != "retention"
+    o, final = getattr(fla, f"{form}_{name}")(
+        *(given[it] for it in "qkv"),
+        *decays,
+        initial_state=state.mT if turned else state,
+        output_final_state=True,
+        **{"state_v_first": True} if turned else {},
+    )
+    close(
+        (o, final.mT if turned else final),
+        reference("gated_attention")(**given | {"g": g}),
+    )
+
+
+@pytest.mark.parametrize("option", ["gv", "reverse", "out"])
+def test_what_attention_cannot_honour_raises(option):
+    given = call("gated_attention")
+    with pytest.raises(NotImplementedError, match=option):
+        fla.fused_recurrent_gla(*(given[it] for it in "qkvg"), **{option: True})

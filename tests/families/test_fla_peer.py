@@ -142,3 +142,24 @@ def test_the_gated_norm_with_gradients(activation):
             for it in functions
         )
     )
+
+
+@pytest.mark.parametrize("lower_bound", [None, -5.0])
+def test_kda_with_its_gates_inside(lower_bound):
+    both("ops.kda", "chunk_kda")
+    functions = both("ops.kda", "fused_recurrent_kda")
+    q, k, v, _, beta = delta_tokens()
+    args = q, k, v, normal(1, 100, 2, 64), beta, normal(2) - 1, normal(128)
+    options = GATES | dict(initial_state=normal(1, 2, 64, 64), lower_bound=lower_bound)
+    compare(*(flat(it(*args, **options)) for it in functions), 1e-2)
+
+
+@pytest.mark.parametrize(
+    "name, gate", [("gla", [(64,)]), ("simple_gla", [()]), ("retention", [])]
+)
+def test_gated_attention(name, gate):
+    both(f"ops.{name}", f"chunk_{name}")
+    functions = both(f"ops.{name}", f"fused_recurrent_{name}")
+    args = [*normal(3, 1, 100, 2, 64), *(-positive(1, 100, 2, *it) / 8 for it in gate)]
+    options = dict(initial_state=normal(1, 2, 64, 64), output_final_state=True)
+    compare(*(flat(it(*args, **options)) for it in functions))

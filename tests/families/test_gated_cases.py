@@ -98,10 +98,11 @@ def test_a_gate_that_resets(steep, dtype):
     assert o == near([0.5, 0.75, 0.875, 0.9375] * 2)
 
 
-@pytest.mark.parametrize("dtype", [FP32, BF16])
+@pytest.mark.parametrize("dtype", [FP32, FP16, BF16])
 @pytest.mark.parametrize("gates", ["resets", "all steep", "gentle after steep"])
 def test_the_gradients_of_steep_gates(gates, dtype):
     arguments = call("gated_delta_rule", dtype, B=1, T=70)
+    arguments["beta_activation"] = "sigmoid"
     if gates == "resets":
         arguments["g"][:, ::9] = -torch.inf
     elif gates == "all steep":
@@ -126,11 +127,22 @@ def test_reflections_that_never_decay(dtype, precision):
     assert_right("gated_delta_rule", arguments)
 
 
-def test_a_state_beyond_the_range_of_fp16():
-    x, beta = basis(1, 20, FP16), full((1, 20, 1), 0)
-    o, _ = ops.gated_delta_rule(
-        x, x, x, None, beta, scale=2**-10, initial_state=states(2**20)
+def test_fp16_with_the_largest_beta_of_its_quick_products():
+    arguments = call("gated_delta_rule", FP16, B=1, T=150) | {"g": None}
+    arguments |= {
+        "beta": torch.full_like(arguments["beta"], 20),
+        "k": arguments["k"] + 3,
+    }
+    assert_right("gated_delta_rule", arguments | {"beta_activation": "sigmoid"})
+
+
+@pytest.mark.parametrize("beta, activation", [(0, None), (-100, "sigmoid")])
+def test_a_state_beyond_the_range_of_fp16(beta, activation):
+    x, beta = basis(1, 20, FP16), full((1, 20, 1), beta)
+    options = dict(
+        scale=2**-10, initial_state=states(2**20), beta_activation=activation
     )
+    o, _ = ops.gated_delta_rule(x, x, x, None, beta, **options)
     assert o[0, :, 0, 0].tolist() == [1024] * 20
 
 

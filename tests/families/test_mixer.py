@@ -1,9 +1,9 @@
-"""What fusing the layer promises: one launch a step, continued states, and little kept."""
+"""What fusing a layer promises: few launches a step, continued states, and little kept."""
 
 import pytest
 import torch
 from conftest import ROOT
-from operation_calls import BF16, NAN, call, full, offsets, truth
+from operation_calls import BF16, NAN, call, full, offsets, randn, token_names, truth
 
 from kernfit import ops
 from kernfit.harness.cases import typical_case
@@ -11,36 +11,50 @@ from kernfit.harness.jobs import find_jobs
 from kernfit.harness.sampling import relative_error
 from kernfit.verify.subject import Subject
 
-NAME, TOKENS = "gated_delta_mixer", ("qkv", "z", "a", "b")
+NAME = "gated_delta_mixer"
+
+
+def layer(kind, **sizes):
+    """A family and a call of it."""
+    if kind != "kda":
+        return kind, call(kind, **sizes)
+    arguments = call(NAME, **sizes)
+    gates = dict(a=randn(*arguments["a"].shape, 22), dt_bias=randn(2, 22))
+    return NAME, arguments | gates | dict(activation="sigmoid")
 
 
 def between(arguments, start, stop):
-    return arguments | {it: arguments[it][:, start:stop] for it in TOKENS}
+    return arguments | {
+        it: arguments[it][:, start:stop] for it in token_names(arguments)
+    }
 
 
 def pools(rows, width=4):
     return dict(conv_state=full((rows, 64, width), 0), state=full((rows, 2, 22, 10), 0))
 
 
-@pytest.mark.parametrize("width", [3, 4, 6])
-def test_prefill_and_steps_continue_one_another(width):
-    arguments, states = call(NAME, T=50), pools(2, width)
+@pytest.mark.parametrize(
+    "kind, width", [(NAME, 3), (NAME, 6), ("kda", 4), ("ssd_mixer", 4)]
+)
+def test_prefill_and_steps_continue_one_another(kind, width):
+    (family, arguments), states = layer(kind, T=50), pools(2, width)
     cuts = [0, 2, 37, 38, 41, 50]
     parts = [
-        ops.gated_delta_mixer(**between(arguments, *it), **states)
+        getattr(ops, family)(**between(arguments, *it), **states)
         for it in zip(cuts, cuts[1:], strict=False)
     ]
-    assert relative_error(torch.cat(parts, 1), truth(NAME, arguments)["out"]) < 1e-4
+    assert relative_error(torch.cat(parts, 1), truth(family, arguments)["out"]) < 1e-4
 
 
+@pytest.mark.parametrize("family", [NAME, "ssd_mixer"])
 @pytest.mark.parametrize("T, V", [(1, 10), (20, 10), (20, 70)])
-def test_padding_is_zero_whatever_it_holds(T, V):
-    arguments = call(NAME, T=T, V=V)
-    expected = truth(NAME, arguments)["out"]
-    for it in TOKENS:
+def test_padding_is_zero_whatever_it_holds(T, V, family):
+    arguments = call(family, T=T, V=V)
+    expected = truth(family, arguments)["out"]
+    for it in token_names(arguments):
         arguments[it][0] = NAN
     states = dict(conv_state=full((3, 44 + 2 * V, 4), 0), state=full((3, 2, 22, V), 0))
-    y = ops.gated_delta_mixer(**arguments, **states, slots=offsets(-1, 1))
+    y = getattr(ops, family)(**arguments, **states, slots=offsets(-1, 1))
     assert not y[0].any() and relative_error(y[1], expected[1]) < 1e-4
     assert all(it[1].any() and not it[::2].any() for it in states.values())
 
@@ -59,17 +73,23 @@ def test_compiled_steps_change_their_states():
 @pytest.mark.parametrize(
     "given", [dict(B=64, T=1), dict(B=1, T=64, packed=True, edges=65)]
 )
-def test_a_decoding_step_is_one_launch(given):
-    jobs = find_jobs(ROOT / "kernels.toml", families=[NAME])
-    subject = Subject(next(it for it in jobs if it.family == NAME and it.shard == 0))
+@pytest.mark.parametrize(
+    "family, flags, launches",
+    [(NAME, {}, 1), (NAME, {"per_channel": True}, 1), ("ssd_mixer", {}, 2)],
+)
+def test_the_launches_of_a_decoding_step(given, family, flags, launches):
+    jobs = find_jobs(ROOT / "kernels.toml", families=[family])
+    subject = Subject(next(it for it in jobs if it.family == family and it.shard == 0))
     case = typical_case(
-        subject.source.spec, {}, given | dict(in_place=True, remembers=True)
+        subject.source.spec, {}, given | flags | dict(in_place=True, remembers=True)
     )
     plan = subject.planner(case)(subject.card("sm_90", 132, 227 * 1024))
-    assert len(plan.launches) == 1 and not plan.workspace
+    assert len(plan.launches) == launches and (launches > 1 or not plan.workspace)
 
 
-@pytest.mark.parametrize("family, extra", [(NAME, 1), ("gated_delta_rule", 0)])
+@pytest.mark.parametrize(
+    "family, extra", [(NAME, 1), ("gated_delta_rule", 0), ("gated_attention", 0)]
+)
 def test_training_keeps_the_inputs_and_at_most_one_output(family, extra):
     arguments, kept = call(family, BF16), []
     inputs = [it.requires_grad_() for it in arguments.values() if torch.is_tensor(it)]

@@ -24,6 +24,7 @@ LONG = dict(cols=200, L=200, T=200, N=70, K=70, V=70, inputs=200, outputs=200, r
 MOST = {it: LONG | dict(edges=6) for it in FAMILIES}
 MOST["causal_conv1d"] |= dict(D=200, history=9)
 MOST["gated_delta_mixer"] |= dict(history=9, T=70)
+MOST["ssd_mixer"] |= dict(history=9, T=70)
 MOST["gated_rms_norm"] |= dict(width=200, outer=40)
 MOST["mul_sum"] |= dict(terms=40, rows=6)
 MOST["sketched_linear"] |= dict(rows=150)
@@ -50,11 +51,14 @@ def calls(draw, family):
         values["history"] = max(values["history"], values["W"] - 1)
     if "has_g" in values:
         values["has_A_log"] &= values["has_g"]
+        values["per_channel"] &= values["has_g"]
         values["has_dt_bias"] &= values["has_A_log"]
+        values["bounded"] &= values["has_A_log"]
+    if "norm_groups" in values:
+        values["norm_groups"] = 1
     if values.get("labelled"):
-        values |= dict.fromkeys(
-            "packed in_place initial_state final_state".split(), False
-        )
+        stateful = {"packed", "in_place", "initial_state", "final_state", "remembers"}
+        values |= dict.fromkeys(stateful & values.keys(), False)
     if values.get("in_place"):
         values |= {"initial_state": False} if "initial_state" in values else {}
         if "complex64" in (values.get("coefficients"), values.get("pool_dtype")):

@@ -29,6 +29,9 @@ LARGEST = {
     "sketched_linear": dict(rows=256, inputs=512, outputs=512, terms=4, rank=128),
     "gated_delta_rule": dict(B=1, T=1024, H=1, HV=1, K=256, V=512),
     "gated_delta_mixer": dict(B=1, T=64, H=1, HV=1, K=256, V=512),
+    "gated_attention": dict(B=1, T=64, H=1, HV=1, K=256, V=512, per_channel=True),
+    "ssd": dict(B=1, T=64, H=1, HV=1, K=256, V=512),
+    "ssd_mixer": dict(B=1, T=64, H=1, HV=1, K=256, V=512),
     "causal_conv1d": dict(B=1, T=64, D=512, W=8),
     "gated_rms_norm": dict(outer=2, width=10000),
 }

@@ -8,7 +8,6 @@ from operation_calls import (
     FAMILIES,
     NAN,
     PACKED,
-    TOKENS,
     assert_right,
     assert_same,
     call,
@@ -17,6 +16,7 @@ from operation_calls import (
     randn,
     run,
     tensor_names,
+    token_names,
 )
 
 from kernfit import ops
@@ -113,7 +113,7 @@ def test_a_nan_stays_in_its_head(family, inputs, results):
 def test_a_nan_stays_in_its_sequence(family):
     arguments = packed_call(family, 0, 5, 27, 48)
     clean = run(family, arguments, gradients=True)
-    tokens = [it for it in TOKENS if it in arguments]
+    tokens = token_names(arguments)
     for name in tokens:
         arguments[name][:, :5] = arguments[name][:, 27:] = NAN
     found = run(family, arguments, gradients=True)
@@ -131,6 +131,9 @@ SPLIT_SUMS = {
     "sketched_linear": dict(inputs=1100),
     "gated_delta_rule": dict(B=1, T=70),
     "gated_delta_mixer": dict(B=1, T=70),
+    "gated_attention": dict(B=1, T=40),
+    "ssd": dict(B=1, T=40),
+    "ssd_mixer": dict(B=1, T=40),
     "causal_conv1d": dict(T=300),
     "gated_rms_norm": dict(T=300),
 }

@@ -7,7 +7,7 @@ import pytest
 from conftest import DEVICE, ROOT
 from operation_calls import (
     BF16,
-    DELTA,
+    CHUNKED,
     FAMILIES,
     FP16,
     FP32,
@@ -67,15 +67,15 @@ def halved_factors(values):
 
 
 @pytest.mark.host
-@pytest.mark.parametrize("family", DELTA)
-def test_the_scratch_of_a_delta_layer_is_about_the_size_of_the_call(family):
+@pytest.mark.parametrize("family", CHUNKED)
+def test_the_scratch_of_a_gated_layer_is_about_the_size_of_the_call(family):
     sizes = dict(dtype="bfloat16", B=1, T=8192, H=16, HV=32, K=128, V=128)
     plan, size = planned(family, typical_case(SOURCES[family].spec, {}, sizes))
     assert 0 < plan.workspace < 1.1 * size
 
 
 @pytest.mark.host
-@pytest.mark.parametrize("family", [it for it in FAMILIES if it not in DELTA])
+@pytest.mark.parametrize("family", [it for it in FAMILIES if it not in CHUNKED])
 def test_scratch_is_a_quarter_of_the_call_or_256_mb(family):
     checked = 0
     for case in random_cases(SOURCES[family].spec, 150):

@@ -64,7 +64,9 @@ def test_one_graph_serves_every_length(name):
         call.check(lambda *it: function(ops, *it), call.tensors(length))
         counts.append(counter.frame_count)
     # Dynamo traces the first call twice where a float, such as `eps`, has a default.
-    traces = 2 if name in ("gated_delta_mixer", "gated_rms_norm") else 1
+    traces = (
+        2 if name in ("gated_delta_mixer", "gated_rms_norm", "ssd", "ssd_mixer") else 1
+    )
     assert counts == [traces] * len(LENGTHS)
 
 

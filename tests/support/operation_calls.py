@@ -28,14 +28,16 @@ TOLERANCES = {
     "sketched_linear": {FP32: 2e-5, FP16: 1e-3, BF16: 1e-2},
     "gated_delta_rule": {FP32: 1e-4, FP16: 2e-3, BF16: 1e-2},
     "gated_delta_mixer": {FP32: 1e-4, FP16: 2e-3, BF16: 1e-2},
+    "gated_attention": {FP32: 1e-4, FP16: 2e-3, BF16: 1e-2},
+    "ssd": {FP32: 1e-4, FP16: 2e-3, BF16: 1e-2},
+    "ssd_mixer": {FP32: 1e-4, FP16: 2e-3, BF16: 1e-2},
     "causal_conv1d": {FP32: 1e-5, FP16: 1e-3, BF16: 4e-3},
     "gated_rms_norm": {FP32: 1e-5, FP16: 1e-3, BF16: 4e-3},
 }
 FAMILIES = list(TOLERANCES)
 GATED = FAMILIES[5:]  # their gradients are allowed twice the error
-DELTA = GATED[:2]  # their states are no more exact than their inputs
-PACKED = ["linear_attention", "solve_tril", *GATED[:3]]
-TOKENS = "q k v A g beta qkv z a b x residual".split()  # inputs with a row a token
+CHUNKED = GATED[:5]  # their states are no more exact than their inputs
+PACKED = ["linear_attention", "solve_tril", *GATED[:6]]
 SIZES = {
     "mul_sum": dict(B=2, terms=3, rows=5, cols=7),
     "diag_ssm": dict(B=2, H=2, L=37, N=5),
@@ -44,6 +46,9 @@ SIZES = {
     "sketched_linear": dict(B=5, inputs=20, outputs=24, terms=2, rank=6),
     "gated_delta_rule": dict(B=2, T=21, H=1, K=22, V=10),
     "gated_delta_mixer": dict(B=2, T=21, H=1, K=22, V=10),
+    "gated_attention": dict(B=2, T=21, H=1, K=22, V=10),
+    "ssd": dict(B=2, T=21, H=1, K=22, V=10),
+    "ssd_mixer": dict(B=2, T=21, H=1, K=22, V=10),
     "causal_conv1d": dict(B=2, T=21, D=10),
     "gated_rms_norm": dict(B=2, T=5, D=10),
 }
@@ -146,6 +151,44 @@ def _gated_delta_mixer(dtype, B, T, H, K, V):
     )
 
 
+def _gated_attention(dtype, B, T, H, K, V):
+    arguments = _gated_delta_rule(dtype, B, T, H, K, V)
+    del arguments["beta"], arguments["l2norm"]
+    return arguments | {"g": -randn(B, T, 2 * H, K).abs() / 8}
+
+
+def _ssd(dtype, B, T, H, K, V):
+    return dict(
+        x=randn(B, T, 2 * H, V, dtype=dtype),
+        dt=randn(B, T, 2 * H, dtype=dtype),
+        A=-randn(2 * H).abs() / 4,
+        B=randn(B, T, H, K, dtype=dtype),
+        C=randn(B, T, H, K, dtype=dtype),
+        D=randn(2 * H),
+        z=randn(B, T, 2 * H, V, dtype=dtype),
+        dt_bias=randn(2 * H),
+        initial_state=randn(B, 2 * H, K, V),
+        output_final_state=True,
+        dt_softplus=True,
+    )
+
+
+def _ssd_mixer(dtype, B, T, H, K, V):
+    D = 2 * H * (K + V)
+    return dict(
+        xBC=randn(B, T, D, dtype=dtype),
+        z=randn(B, T, 2 * H * V, dtype=dtype),
+        dt=randn(B, T, 2 * H, dtype=dtype),
+        conv_weight=randn(D, 4, dtype=dtype) / 2,
+        conv_bias=randn(D, dtype=dtype),
+        A=-randn(2 * H).abs() / 4,
+        D=randn(2 * H),
+        dt_bias=randn(2 * H),
+        norm_weight=randn(2 * H * V, dtype=dtype),
+        groups=max(H, 1),
+    )
+
+
 def _causal_conv1d(dtype, B, T, D):
     return dict(
         x=randn(B, T, D, dtype=dtype),
@@ -178,6 +221,12 @@ def packed_call(family, *edges, T=48):
 
 def tensor_names(arguments):
     return [name for name, it in arguments.items() if isinstance(it, torch.Tensor)]
+
+
+def token_names(arguments):
+    """Of the inputs that have a row for each token."""
+    names = set(tensor_names(arguments)) - {"initial_state"}
+    return sorted(it for it in names if arguments[it].ndim > 2)
 
 
 def reference(family):
@@ -239,7 +288,7 @@ def assert_within(family, found, expected):
     table, first = TOLERANCES[family], next(iter(found.values()))
     for name, it in found.items():
         allowed = table[it.dtype.to_real()]
-        if name.startswith("d_") or family in DELTA:
+        if name.startswith("d_") or family in CHUNKED:
             allowed = max(allowed, table[first.dtype])
         if name.startswith("d_") and family in GATED:
             allowed *= 2

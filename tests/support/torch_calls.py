@@ -173,6 +173,25 @@ CALLS = {
             *(normal(*it) for it in ([32, 4], [4], [4], [4])),
         ],
     ),
+    "gated_attention": Call(
+        "gated_attention",
+        lambda ops, *tensors: ops.gated_attention(*tensors),
+        lambda n: [*tokens(n), -positive(1, n, 2) / 8],
+    ),
+    "ssd": Call(
+        "ssd",
+        lambda ops, C, B, x, dt, A, D: ops.ssd(x, dt, A, B, C, D),
+        lambda n: [*tokens(n), positive(1, n, 2), -positive(2) / 8, normal(2)],
+    ),
+    "ssd_mixer": Call(
+        "ssd_mixer",
+        lambda ops, *tensors: ops.ssd_mixer(*tensors),
+        lambda n: [
+            *(normal(1, n, it) for it in (32, 16, 4)),
+            *(normal(32, 4), normal(32), -positive(4) / 8),
+            *(normal(it) for it in (4, 4, 16)),
+        ],
+    ),
     "causal_conv1d": Call(
         "causal_conv1d",
         lambda ops, *tensors: ops.causal_conv1d(*tensors, activation="silu"),

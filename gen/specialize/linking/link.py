@@ -15,7 +15,7 @@ from kernfit.specialize.flow import fold_function
 from kernfit.specialize.fold import fold
 from kernfit.specialize.kinds.dtypes import only
 from kernfit.specialize.kinds.kind import UNKNOWN, ranged
-from kernfit.specialize.kinds.spelling import having, kind_of
+from kernfit.specialize.kinds.spelling import having, kind_of, seen_as
 from kernfit.specialize.linking.arguments import defaults, operand, operands_of
 from kernfit.specialize.linking.closure import Closure, Interface
 from kernfit.specialize.linking.definitions import HOST_HELPERS as HOST_HELPERS
@@ -44,6 +44,14 @@ LAUNCH_OPTIONS = ("num_warps", "num_stages", "maxnreg", "launch_pdl", "fine_grai
 def contiguous(pointer: str, sizes: Sequence[ast.expr], dtype: ast.expr) -> TensorRef:
     strides = [product(sizes[i + 1 :]) for i in range(len(sizes))]
     return TensorRef(pointer, tuple(sizes), tuple(strides), dtype)
+
+
+def _reshaped(tensor: ast.expr, sizes: Sequence[ast.expr]) -> ast.expr:
+    own = kind_of(tensor)
+    if own.tensor is None or own.inputs:
+        raise TemplateFault("reshaped() takes scratch or an Output", "reshaped(")
+    laid_out = contiguous("", sizes, literal("float32")).kind.tensor
+    return seen_as(tensor, replace(own, tensor=laid_out))
 
 
 class Linker:
@@ -94,6 +102,10 @@ class Linker:
                     return const(True)
                 asked = ast.Attribute(tensor, "aligned", ast.Load())
                 return having(asked, ranged(only("bool")))
+            case ast.Call(ast.Name("reshaped"), [tensor, *sizes]) if not self._called(
+                node, scope
+            ):
+                return _reshaped(fold(tensor, scope), [fold(it, scope) for it in sizes])
             case ast.Call(ast.Subscript(ast.Name(kernel))):
                 if kernel not in self.functions:
                     raise TemplateFault(f"{kernel!r} is not defined", kernel)

@@ -1,0 +1,1 @@
+"""What the `family.py` of several families declare alike. No package holds it."""

@@ -1,0 +1,140 @@
+"""The axes, states and tolerances of the gated recurrences."""
+
+from kernfit.spec import (
+    Declaration,
+    Derived,
+    DerivedSize,
+    Dtype,
+    Flag,
+    Input,
+    Offsets,
+    Output,
+    Rule,
+    Scalar,
+    Size,
+    Slots,
+    State,
+)
+
+TOLERANCE = {"float32": 1e-4, "float16": 2e-3, "bfloat16": 1e-2}
+# A state is no more exact than the products that made it.
+RELAXED = {
+    "dtype == float16": 2e-3,
+    "dtype == bfloat16": 1e-2,
+    "precision == 'tf32'": 4e-3,
+}
+
+
+def always(flags: str) -> list[Declaration]:
+    """Flags of the shared kernels that a family does not leave to its callers."""
+    return [Derived(it, "True") for it in flags.split()]
+
+
+def never(flags: str) -> list[Declaration]:
+    return [Derived(it, "False") for it in flags.split()]
+
+
+HEADS: list[Declaration] = [
+    Size("B", "batch", samples=(2, 1), typical=4, varies=True),
+    Size("T", "tokens", samples=(70, 3), reaches=(1030,), typical=4096, varies=True),
+    Size("H", "heads of q and k", samples=(1, 2), typical=16),
+    Size("HV", "heads of v", samples=(2, 1), typical=32),
+    Size("K", "size of a query and a key", samples=(40, 5), typical=128, maximum=256),
+    Size("V", "size of a value", samples=(20, 70), typical=128, maximum=512),
+    Size("edges", "length of cu_seqlens", samples=(5, 2), typical=9, varies=True),
+    Size("pool_size", "states to choose from", samples=(5,), typical=128, varies=True),
+    Flag("packed", "cu_seqlens is given"),
+    Flag("in_place", "state is given"),
+    Flag("pooled", "slots is given"),
+    Flag("precision", "of fp32 products", (None, "split", "ieee", "tf32")),
+    Dtype("state_dtype", "of the state that is given", default="float32"),
+    Dtype("offsets", "of cu_seqlens", ("int32", "int64")),
+    Dtype("slots_dtype", "of slots", ("int32", "int64")),
+    Rule(
+        "HV % H == 0 if H else HV == 0",
+        "there are {HV} value heads; expected a multiple of the {H} key heads",
+    ),
+    Rule("not packed or B == 1", "the batch size is {B}; expected 1 with cu_seqlens"),
+    Rule(
+        "not packed or edges > 0", "cu_seqlens is empty; expected at least one offset"
+    ),
+    DerivedSize("group", "HV // max(1, H)"),
+    DerivedSize("sequences", "edges - 1 if packed else B"),
+    DerivedSize("pool_rows", "pool_size if pooled else sequences"),
+]
+SEQUENCES: list[Declaration] = [
+    Offsets("cu_seqlens", "edges", "offsets", "packed", aligned=False, into="T"),
+    State(
+        "pool",
+        "pool_rows HV K V",
+        "state_dtype",
+        "in_place",
+        layouts={"v_first": "pool_rows HV V K"},
+        label="state",
+    ),
+    Slots(
+        "homes",
+        "sequences",
+        "slots_dtype",
+        "pooled",
+        aligned=False,
+        label="slots",
+        into="pool_rows",
+    ),
+]
+STATE_FLAGS: list[Declaration] = [
+    Flag("initial_state", "initial_state is given"),
+    Flag("final_state", "output_final_state"),
+    Rule(
+        "not (in_place and initial_state)",
+        "state and initial_state are both given; expected one, as state is read too",
+    ),
+    Rule("in_place or not pooled", "slots is given; expected state too, as their pool"),
+]
+INITIAL = Input(
+    "initial",
+    "sequences HV K V",
+    "state_dtype",
+    "initial_state",
+    layouts={"v_first": "sequences HV V K"},
+    label="initial_state",
+)
+FINAL = Output("final", "sequences HV K V", "float32", "final_state")
+DECAYS: list[Declaration] = [
+    Flag("per_channel", "each key channel has its own decay"),
+    DerivedSize("decays", "K if per_channel else 1"),
+    Scalar("scale", 0.25),
+]
+RATES: list[Declaration] = [
+    Dtype("A_dtype", "of the decay's rate", default="float32"),
+    Dtype("bias_dtype", "of dt_bias", default="A_dtype"),
+]
+BOUND: list[Declaration] = [
+    Flag("bounded", "lower_bound is given"),
+    Scalar("lower_bound", -5.0),
+]
+STEPS: list[Declaration] = [
+    Flag("labelled", "seq_idx is given"),
+    Scalar("dt_min", 0.01),
+    Scalar("dt_max", 2.5),
+    Scalar("scale", 1.0),
+    Rule(
+        "not (labelled and packed)",
+        "seq_idx and cu_seqlens are both given; expected one",
+    ),
+]
+LABELS = Input("labels", "B T", "offsets", "labelled", aligned=False, label="seq_idx")
+REMEMBERS: list[Declaration] = [
+    Flag("remembers", "conv_state is given"),
+    Rule(
+        "in_place or remembers or not pooled",
+        "slots is given; expected state or conv_state too, as their pool",
+    ),
+    Rule(
+        "not remembers or history >= W - 1",
+        "conv_state holds {history} inputs; expected no fewer than the width {W}, less 1",
+    ),
+]
+PAST = State(
+    "past", "pool_rows D history", "past_dtype", "remembers", label="conv_state"
+)

@@ -1,0 +1,116 @@
+"""The knobs of the kernels in `_shared/kernels/chunks`."""
+
+from kernfit.spec import Knob, cdiv, next_power_of_2
+
+
+def products(
+    dtype: str, precision: str | None, K: int, delta: bool, exacting: bool
+) -> str | None:
+    """Short keys are too much alike for a delta rule in 16 bits. fp16 will not do where
+    `exacting`: errors never fade if β nears 2, and a channel's gradients outrange it.
+    """
+    if precision is not None or dtype == "float32" or delta and K <= 16:
+        return precision or "split"
+    if dtype == "float16":
+        return "split" if exacting else "scaled"
+    return None
+
+
+def chunk(fine: str, KEYS: int) -> int:
+    """A chunk's q and k must leave room for the rest."""
+    if fine == "float32":
+        return 32 if KEYS <= 128 else 16
+    return 64 if KEYS <= 128 else 32
+
+
+def key_slice(CHUNK: int, KEYS: int, PRECISION: str | None) -> int:
+    """Only Hopper's products on whole chunks of 64 keep their operands out of registers."""
+    return KEYS if CHUNK == 64 else 32 if PRECISION == "ieee" else 64
+
+
+def team(group: int, delta: bool, per_channel: bool, TEAM_LIMIT: int) -> int:
+    """The value heads of one key head that a chunk's program takes."""
+    if per_channel:
+        return 1
+    size = max(1, group if delta else min(group, TEAM_LIMIT))
+    while group % size:
+        size -= 1
+    return size
+
+
+def columns(
+    CHUNK: int, K: int, V: int, sweeps: int, widest: int, processors: int, generic: bool
+) -> int:
+    """The narrowest tile whose programs all run at once, if there is one."""
+    if CHUNK < 64:
+        return 64
+    if (
+        not generic
+        and K == 128
+        and processors < 2 * sweeps * cdiv(V, 32)
+        and sweeps * cdiv(V, 32) <= processors
+    ):
+        return 32  # see "Narrow tiles on Hopper" in docs/design.md
+    return widest if V > 64 and sweeps * cdiv(V, 64) > processors else 64
+
+
+def parts(T: int, V: int, COLS: int, sweeps: int, processors: int, delta: bool) -> int:
+    """Splitting a delta rule more than doubles its work, so it takes many parts to pay."""
+    room = processors // max(1, sweeps * cdiv(V, COLS))
+    wanted = min(room, T // 256, 16)
+    return wanted if wanted >= (4 if delta else 3) else 1
+
+
+def strip(V: int, K: int, sweeps: int, processors: int) -> int:
+    """The columns of a decoding program. A small batch is bound by latency."""
+    wanted = 16 if sweeps * V < 128 * processors else 32 if K > 128 else 64
+    return min(wanted, next_power_of_2(V))
+
+
+def _chunks(backward: bool) -> list[Knob]:
+    turns = "(delta or per_channel) and " if backward else ""
+    return [
+        Knob("exacting", "reflects or per_channel" if backward else "reflects"),
+        Knob("PRECISION", products),
+        # Sums as a product takes them, which outgrow fp16; the inverse; and q, k and v.
+        Knob("work", "bfloat16 if PRECISION is None else float32"),
+        Knob("fine", "float16 if PRECISION in (None, 'scaled') else float32"),
+        Knob("operand", "dtype if fine == float16 else float32"),
+        # Narrower tiles go wrong on Hopper: see docs/design.md.
+        Knob("KEYS", "max(64, next_power_of_2(K))"),
+        Knob("CHUNK", chunk),
+        Knob("SLICE", key_slice),
+        Knob("TEAM_LIMIT", "16", (4, 8, 16, 32)),
+        Knob("GROUP", team),
+        Knob("sweeps", f"{1 + backward} * sequences * HV"),
+        Knob("PREPARE_WARPS", "4 if CHUNK == 64 else 2"),
+        Knob(
+            "PREPARE_REGISTERS",
+            "168 if CHUNK == 64 else None",
+            (None, 128, 168),
+        ),
+        Knob("widest", "128 if per_channel else 64" if backward else "128"),
+        Knob("COLS", columns, (32, 64, 128)),
+        Knob("TRANSPOSED", turns + "CHUNK == 64 and COLS >= 64", (True, False)),
+        Knob("WARPS", "8 if COLS * KEYS * itemsize(fine) > 16384 else 4", (4, 8)),
+        Knob("TENSOR_MAPS", "T >= 1024 * (sequences if packed else 1)", (True, False)),
+        Knob("STAGES", "3 if work == bfloat16 else 2", (1, 2, 3, 4)),
+    ]
+
+
+SWEEP = [*_chunks(False), Knob("wanted_parts", parts, (1, 2, 4, 8, 16))]
+STEP = [
+    Knob("decoding", "T <= (2 * sequences if packed else 4)"),
+    Knob("TALL", "next_power_of_2(K)"),
+    Knob("STRIP", strip, (8, 16, 32, 64, 128)),
+    Knob("STEP_WARPS", "max(1, min(8, STRIP * TALL // 2048))", (1, 2, 4, 8)),
+]
+GRADIENTS = [
+    *_chunks(True),
+    Knob("PAIR_DEPTH", "64 if CHUNK == 64 else 32", (64, 128)),
+    Knob("PAIR_STAGES", "3", (1, 2, 3)),
+    Knob("DEPTH", "64 if CHUNK == 64 else 16 if PRECISION == 'ieee' else 32"),
+    Knob("GRADIENT_WARPS", "4 if CHUNK == 64 else 2"),
+    Knob("GRADIENT_STAGES", "2 if delta else 3", (1, 2, 3)),
+    Knob("BAND", "64 if CHUNK == 64 else 32"),  # no wider: see docs/design.md
+]

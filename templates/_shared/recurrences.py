@@ -1,0 +1,72 @@
+"""What the entry points of the gated layers do alike."""
+
+from typing import Any
+
+from torch import Tensor
+
+from .checks import number
+
+
+def pool_size(slots: Tensor | None, *pools: Tensor | None) -> dict[str, Any]:
+    """The axis that `slots` count along, from the first pool that is given."""
+    given = [it for it in pools if it is not None and it.ndim]
+    return {"pool_size": given[0].shape[0]} if given and slots is not None else {}
+
+
+def scaled(scale: float | None, K: int) -> float:
+    return max(K, 1) ** -0.5 if scale is None else number("scale", scale)
+
+
+def with_channels(
+    name: str, tensor: Tensor | None, dims: str, per_channel: bool
+) -> Tensor | None:
+    """Kernels see a decay for each head as one for a single channel."""
+    if tensor is None:
+        return None
+    if tensor.ndim != len(dims.split(",")) + per_channel:
+        expected = f"[{dims}, K]" if per_channel else f"[{dims}]"
+        raise ValueError(f"{name} has shape {list(tensor.shape)}; expected {expected}")
+    return tensor if per_channel else tensor.detach()[..., None]
+
+
+def bound(lower_bound: float | None) -> dict[str, Any]:
+    least = 0.0 if lower_bound is None else number("lower_bound", lower_bound)
+    if not -float("inf") < least <= 0:
+        raise ValueError(f"lower_bound is {least}; expected a finite number up to 0")
+    return {"bounded": lower_bound is not None, "lower_bound": least}
+
+
+def limits(dt_limit: Any) -> tuple[float, float]:
+    if not isinstance(dt_limit, tuple | list) or len(dt_limit) != 2:
+        raise TypeError(f"dt_limit is {dt_limit!r}; expected (least, most)")
+    return dt_limit[0], dt_limit[1]
+
+
+def step_sizes(least: float, most: float) -> dict[str, Any]:
+    least, most = number("dt_limit[0]", least), number("dt_limit[1]", most)
+    if not least <= most:
+        raise ValueError(f"dt_limit is {(least, most)}; expected the smaller first")
+    return {"dt_min": least, "dt_max": most, "scale": 1.0}
+
+
+def for_each_channel(D: Any, width: int) -> Any:
+    """One number for each head, repeated. Autograd adds up its gradient."""
+    return D[:, None].expand(-1, width) if isinstance(D, Tensor) and D.ndim == 1 else D
+
+
+def turned(state: Any, wanted: object = True) -> Any:
+    """Between a state and a peer's that has the values' dimension first."""
+    return (
+        state.mT if wanted and isinstance(state, Tensor) and state.ndim == 4 else state
+    )
+
+
+def constant(tensor: Any) -> Any:
+    """The peers' updates have no gradients, and do not mind if one is wanted."""
+    return tensor.detach() if getattr(tensor, "requires_grad", False) else tensor
+
+
+def count(name: str, value: object) -> int:
+    if not isinstance(value, int) or value < 1:
+        raise ValueError(f"{name} is {value!r}; expected a whole number from 1")
+    return value

@@ -1,0 +1,33 @@
+"""Linear attention whose state decays: GLA, simple GLA and retention."""
+
+from kernfit.spec import Backward, Dtype, Family, Input, Output
+from kernfit.templates._declarations import recurrences, tiling
+
+FAMILY = Family(
+    doc="S *= exp(g);  S += outer(k, v);  o = scale * q @ S",
+    tolerance=recurrences.TOLERANCE,
+    relaxed=recurrences.RELAXED,
+    peripheral="g_dtype offsets".split(),
+    declarations=[
+        Dtype("dtype", "of q, k, v and the output"),
+        Dtype("g_dtype", "of g", default="float32"),
+        *recurrences.HEADS,
+        *recurrences.DECAYS,
+        *recurrences.STATE_FLAGS,
+        *recurrences.always("has_g"),
+        *recurrences.never(
+            "delta reflects stepped l2norm has_A_log has_dt_bias has_skip"
+        ),
+        Input("q", "B T H K"),
+        Input("k", "B T H K"),
+        Input("v", "B T HV V"),
+        Input("g", "B T HV decays", "g_dtype", layouts={"per_head": "HV decays"}),
+        recurrences.INITIAL,
+        *recurrences.SEQUENCES,
+        Output("o", "B T HV V"),
+        recurrences.FINAL,
+        *tiling.SWEEP,
+        *tiling.STEP,
+    ],
+)
+BACKWARD = Backward(tiling.GRADIENTS, strided=["o"], slack=2)

@@ -1,0 +1,167 @@
+"""`ssd` with the names and defaults of mamba-ssm 2.3, whose states are `[n, heads, P, N]`."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .._shared.recurrences import constant, turned
+from ..gated_attention.op import gated_attention
+from .op import ssd
+
+__all__ = ["mamba_chunk_scan_combined", "selective_state_update"]
+
+
+def mamba_chunk_scan_combined(
+    x: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    chunk_size: int,
+    D: Tensor | None = None,
+    z: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    initial_states: Tensor | None = None,
+    seq_idx: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    dt_softplus: bool = False,
+    dt_limit: tuple[float, float] = (0.0, math.inf),
+    return_final_states: bool = False,
+    return_varlen_states: bool = False,
+    state_dtype: torch.dtype | None = None,
+) -> Any:
+    """Returns `y`, or with the final states and then each sequence's, as they are asked for.
+
+    A packed row's `initial_states` may also be one for each sequence, and the final ones then are too.
+    """
+    if return_varlen_states and cu_seqlens is None:
+        raise ValueError("return_varlen_states is set; expected cu_seqlens too")
+    own = initial_states is not None and len(initial_states) != len(x)
+    sequences = None
+    if cu_seqlens is not None and (own or return_varlen_states or seq_idx is None):
+        seq_idx = None
+        if initial_states is not None and not own:
+            initial_states = F.pad(initial_states, [0] * 7 + [len(cu_seqlens) - 2])
+    else:
+        cu_seqlens = None
+        if initial_states is not None and own and seq_idx is not None:
+            sequences = len(initial_states)
+    y, final = ssd(
+        x,
+        dt,
+        A,
+        B,
+        C,
+        D,
+        z=z,
+        dt_bias=dt_bias,
+        dt_softplus=dt_softplus,
+        dt_limit=dt_limit,
+        initial_state=turned(initial_states),
+        output_final_state=return_final_states or return_varlen_states,
+        cu_seqlens=cu_seqlens,
+        seq_idx=seq_idx,
+        sequences=sequences,
+    )
+    if final is None:
+        return y
+    final = final.mT.contiguous()
+    last = final if own or cu_seqlens is None else final[-1:]
+    if not return_varlen_states:
+        return y, last
+    each = final.to(state_dtype or C.dtype)
+    return (y, last, each) if return_final_states else (y, each)
+
+
+def selective_state_update(
+    state: Tensor,
+    x: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor | None = None,
+    z: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    dt_softplus: bool = False,
+    state_batch_indices: Tensor | None = None,
+) -> Tensor:
+    """One token, with `state` changed in place. Mamba-2 passes `dt`, `A` and `dt_bias` expanded."""
+    has_heads = state.ndim > 3
+    state = _with_heads(state, 4, 1)
+    x, dt, B, C, z = (_with_heads(it, 3, 1) for it in (x, dt, B, C, z))
+    A, D, dt_bias = (
+        _with_heads(A, 3, 0),
+        _with_heads(D, 2, 0),
+        _with_heads(dt_bias, 2, 0),
+    )
+    if dt.shape != x.shape or A.shape != state.shape[1:]:
+        raise ValueError(
+            f"dt and A have shapes {list(dt.shape)} and {list(A.shape)}; "
+            f"expected x's, {list(x.shape)}, and a state's, {list(state.shape[1:])}"
+        )
+    if _repeats(dt, 1) and _repeats(A, 2) and (dt_bias is None or _repeats(dt_bias, 1)):
+        y = ssd(
+            x[:, None],
+            dt[:, None, :, 0],
+            A[:, 0, 0],
+            B[:, None],
+            C[:, None],
+            D,
+            z=None if z is None else z[:, None],
+            dt_bias=None if dt_bias is None else dt_bias[:, 0],
+            dt_softplus=dt_softplus,
+            dt_limit=(-math.inf, math.inf),
+            state=state.mT,
+            slots=state_batch_indices,
+        )[0][:, 0]
+    else:
+        step = dt.float() if dt_bias is None else dt.float() + dt_bias
+        step = F.softplus(step) if dt_softplus else step
+        y = _each_channel(state, x, step, A, B, C, D, state_batch_indices)
+        y = (y if z is None else y * F.silu(z.float())).to(x.dtype)
+    return y if has_heads else y[:, 0]
+
+
+def _with_heads(tensor: Any, dims: int, place: int) -> Any:
+    tensor = constant(tensor)
+    return (
+        tensor.unsqueeze(place) if tensor is not None and tensor.ndim < dims else tensor
+    )
+
+
+def _repeats(tensor: Tensor, dims: int) -> bool:
+    """Whether its last dimensions hold one number."""
+    return all(
+        tensor.stride(-i) == 0 or tensor.size(-i) == 1 for i in range(1, dims + 1)
+    )
+
+
+def _each_channel(
+    state: Tensor,
+    x: Tensor,
+    step: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor | None,
+    slots: Tensor | None,
+) -> Tensor:
+    """Mamba-1's form, as an attention in which each channel is a head with one value."""
+    with torch.autocast(x.device.type, enabled=False):
+        y, _ = gated_attention(
+            C[:, None].float(),
+            B[:, None].float(),
+            (x * step).flatten(1)[:, None, :, None],
+            (step[..., None] * A).flatten(1, 2)[:, None],
+            scale=1,
+            state=state.view(len(state), -1, state.shape[3], 1),
+            slots=slots,
+        )
+    y = y.view(x.shape) if D is None else y.view(x.shape) + x.float() * D
+    if slots is None:
+        return y
+    return y.where(((slots >= 0) & (slots < len(state)))[:, None, None], 0)

@@ -1,0 +1,115 @@
+"""The entry point of `ssd`."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from .._shared.checks import flag
+from .._shared.operation import Operation, autocast
+from .._shared.recurrences import count, for_each_channel, limits, pool_size, step_sizes
+from .._shared.signature import Arguments
+
+
+def ssd(
+    x: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor | None = None,
+    *,
+    z: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    dt_softplus: bool = False,
+    dt_limit: tuple[float, float] = (0.0, math.inf),
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    state: Tensor | None = None,
+    slots: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    seq_idx: Tensor | None = None,
+    sequences: int | None = None,
+    precision: str | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """Mamba-2's scan: `S *= exp(A * Δ); S += outer(B, Δ * x); y = (C @ S + D * x) * silu(z)`.
+
+    `Δ` is `dt + dt_bias`, through softplus if asked, and held within `dt_limit`. `x` and `z` are
+    `[batch, T, heads, P]`, `dt` is `[batch, T, heads]`, `B` and `C` are `[batch, T, groups, N]`,
+    and `D` is `[heads]` or `[heads, P]`. A state is `[sequences, heads, N, P]`. Returns
+    `(y, final state or None)`.
+
+    A state starts again wherever `seq_idx` changes. If it counts up through one row, and
+    `sequences` says how many there are, each has its own state as with `cu_seqlens`.
+
+    `state` is read like `initial_state`, and then overwritten. With `slots` it is a pool,
+    of which sequence `i` uses row `slots[i]`; a slot outside it is padding.
+    """
+    if sequences is not None:
+        if cu_seqlens is not None:
+            raise ValueError("sequences and cu_seqlens are both given; expected one")
+        cu_seqlens, seq_idx = _offsets(seq_idx, count("sequences", sequences)), None
+    x, B, C, z = autocast(x, B, C, z)
+    if isinstance(x, Tensor) and x.ndim:
+        D = for_each_channel(D, x.shape[-1])
+    y, final, _ = OPERATION(
+        (
+            x,
+            dt,
+            A,
+            B,
+            C,
+            D,
+            z,
+            dt_bias,
+            initial_state,
+            seq_idx,
+            cu_seqlens,
+            state,
+            slots,
+        ),
+        (dt_softplus, *limits(dt_limit), output_final_state, precision),
+    )
+    assert y is not None
+    return y, final
+
+
+def _offsets(seq_idx: Tensor | None, sequences: int) -> Tensor:
+    if not isinstance(seq_idx, Tensor) or seq_idx.ndim != 2 or len(seq_idx) != 1:
+        raise ValueError("sequences is given; expected seq_idx too, of shape [1, T]")
+    numbers = torch.arange(sequences + 1, dtype=seq_idx.dtype, device=seq_idx.device)
+    return torch.searchsorted(seq_idx[0].contiguous(), numbers, out_int32=True)
+
+
+def describe(
+    x: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor | None,
+    z: Tensor | None,
+    dt_bias: Tensor | None,
+    initial: Tensor | None,
+    seq_idx: Tensor | None,
+    cu_seqlens: Tensor | None,
+    pool: Tensor | None,
+    slots: Tensor | None,
+    dt_softplus: bool,
+    dt_min: float,
+    dt_max: float,
+    final_state: bool,
+    precision: str | None,
+) -> Arguments:
+    values = {
+        "dt_softplus": flag("dt_softplus", dt_softplus),
+        "final_state": flag("output_final_state", final_state),
+        "precision": precision,
+        **step_sizes(dt_min, dt_max),
+        **pool_size(slots, pool),
+    }
+    tokens = [x, dt, A, B, C, D, z, dt_bias]
+    return Arguments([*tokens, initial, seq_idx, cu_seqlens, pool, slots], values)
+
+
+OPERATION = Operation(__package__, describe)

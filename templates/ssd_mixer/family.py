@@ -1,0 +1,82 @@
+"""All that lies between the projections of a Mamba-2 layer. C is q, B is k and x is v."""
+
+from kernfit.spec import (
+    Backward,
+    DerivedSize,
+    Dtype,
+    Family,
+    Flag,
+    Input,
+    Output,
+    Rule,
+    Scalar,
+    Size,
+    Switch,
+)
+from kernfit.templates._declarations import recurrences, tiling
+from kernfit.templates.causal_conv1d import family as convolution
+from kernfit.templates.gated_rms_norm import family as norm
+
+FAMILY = Family(
+    doc="convolution, SiLU, Mamba-2's scan and gated norm",
+    tolerance=recurrences.TOLERANCE,
+    relaxed=recurrences.RELAXED,
+    peripheral="W dt_dtype skip_dtype weight_dtype norm_dtype A_dtype bias_dtype offsets".split(),
+    declarations=[
+        Dtype("dtype", "of xBC, z and the output"),
+        Dtype("dt_dtype", "of dt", default="dtype"),
+        Dtype("skip_dtype", "of D", default="float32"),
+        Dtype("weight_dtype", "of conv_weight and conv_bias", default="dtype"),
+        Dtype("norm_dtype", "of norm_weight", default="weight_dtype"),
+        Dtype("past_dtype", "of conv_state", default="dtype"),
+        *recurrences.HEADS,
+        *recurrences.RATES,
+        *recurrences.STEPS,
+        *convolution.WINDOW,
+        Size(
+            "norm_groups", "of channels, each with its norm", samples=(2, 1), typical=1
+        ),
+        Flag("has_conv_bias", "conv_bias is given", (True, False)),
+        Flag("gate_first", "the gate comes before the norm", (True, False)),
+        *recurrences.REMEMBERS,
+        Scalar("eps", 1e-5),
+        Rule(
+            "not (labelled and remembers)",
+            "seq_idx is given with conv_state; expected cu_seqlens for that",
+        ),
+        Rule(
+            "norm_groups > 0 and HV * V % norm_groups == 0",
+            "norm_groups is {norm_groups}; expected a divisor of {HV} heads of {V} channels",
+        ),
+        DerivedSize("D", "HV * V + 2 * H * K"),
+        DerivedSize("channels", "HV * V"),
+        DerivedSize("width", "HV * V // max(1, norm_groups)"),
+        *recurrences.always("stepped has_g has_dt_bias dt_softplus has_skip"),
+        *recurrences.never(
+            "delta reflects per_channel l2norm has_A_log initial_state final_state"
+        ),
+        Input("qkv", "B T D", label="xBC"),
+        Input("z", "B T norm_groups width"),
+        Input("dt", "B T HV", "dt_dtype", aligned=False),
+        Input("conv_weight", "D W", "weight_dtype"),
+        Input("conv_bias", "D", "weight_dtype", "has_conv_bias"),
+        Input("A", "HV", "A_dtype", aligned=False),
+        Input("skip", "HV V", "skip_dtype", None, {"per_head": "HV"}, False, "D"),
+        Input("dt_bias", "HV", "bias_dtype", aligned=False),
+        Input("norm_weight", "channels", "norm_dtype"),
+        recurrences.PAST,
+        recurrences.LABELS,
+        *recurrences.SEQUENCES,
+        Switch("saving"),
+        Output("y", "B T norm_groups width"),
+        Output("unnormed", "B T norm_groups width", "dtype", "saving", public=False),
+        *tiling.SWEEP,
+        *tiling.STEP,
+        *norm.tiling("width"),
+    ],
+)
+BACKWARD = Backward(
+    [*tiling.GRADIENTS, *convolution.GRADIENT_KNOBS, *norm.gradient_tiling("width")],
+    saved={"unnormed": None},
+    slack=2,
+)

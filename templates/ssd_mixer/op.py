@@ -1,0 +1,122 @@
+"""The entry point of `ssd_mixer`."""
+
+import math
+
+from torch import Tensor
+
+from .._shared.checks import flag, number
+from .._shared.operation import Operation, autocast
+from .._shared.recurrences import count, for_each_channel, limits, pool_size, step_sizes
+from .._shared.signature import Arguments
+
+
+def ssd_mixer(
+    xBC: Tensor,
+    z: Tensor,
+    dt: Tensor,
+    conv_weight: Tensor,
+    conv_bias: Tensor | None,
+    A: Tensor,
+    D: Tensor,
+    dt_bias: Tensor,
+    norm_weight: Tensor,
+    *,
+    groups: int = 1,
+    norm_groups: int | None = None,
+    gate_first: bool = True,
+    eps: float = 1e-5,
+    dt_limit: tuple[float, float] = (0.0, math.inf),
+    conv_state: Tensor | None = None,
+    state: Tensor | None = None,
+    slots: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    seq_idx: Tensor | None = None,
+    precision: str | None = None,
+) -> Tensor:
+    """All that lies between the projections of a Mamba-2 layer.
+
+    `xBC` is `[batch, T, heads * P + 2 * groups * N]`, `z` and the result are
+    `[batch, T, heads * P]`, and `dt` is `[batch, T, heads]`. The norm has `norm_groups`, by
+    default as many as the scan.
+
+    `conv_state` and `state` are read, and then overwritten. With `slots` they are pools, of
+    which sequence `i` uses row `slots[i]`; a slot outside them is padding.
+    """
+    if isinstance(z, Tensor) and isinstance(D, Tensor) and z.ndim and D.ndim:
+        D = for_each_channel(D, z.shape[-1] // max(1, D.shape[0]))
+    weights = conv_weight, conv_bias, A, D, dt_bias, norm_weight
+    norm = groups if norm_groups is None else norm_groups, gate_first, eps
+    y, _ = OPERATION(
+        (
+            *autocast(xBC, z),
+            dt,
+            *weights,
+            conv_state,
+            seq_idx,
+            cu_seqlens,
+            state,
+            slots,
+        ),
+        (groups, *norm, *limits(dt_limit), precision),
+    )
+    assert y is not None
+    return y
+
+
+def describe(
+    xBC: Tensor,
+    z: Tensor,
+    dt: Tensor,
+    conv_weight: Tensor,
+    conv_bias: Tensor | None,
+    A: Tensor,
+    D: Tensor,
+    dt_bias: Tensor,
+    norm_weight: Tensor,
+    past: Tensor | None,
+    seq_idx: Tensor | None,
+    cu_seqlens: Tensor | None,
+    pool: Tensor | None,
+    slots: Tensor | None,
+    groups: int,
+    norm_groups: int,
+    gate_first: bool,
+    eps: float,
+    dt_min: float,
+    dt_max: float,
+    precision: str | None,
+) -> Arguments:
+    for name, it in {"xBC": xBC, "z": z, "dt": dt}.items():
+        if it.ndim != 3:
+            raise ValueError(
+                f"{name} has shape {list(it.shape)}; expected [batch, T, channels]"
+            )
+    channels, heads = z.shape[2], dt.shape[2]
+    of_keys = xBC.shape[2] - channels
+    if of_keys < 0 or of_keys % (2 * count("groups", groups)):
+        raise ValueError(
+            f"xBC has {xBC.shape[2]} channels; expected the {channels} of z, "
+            f"and as many for B as for C in each of {groups} groups"
+        )
+    if channels % max(1, heads) or channels % count("norm_groups", norm_groups):
+        raise ValueError(
+            f"z has {channels} channels; expected a multiple of dt's {heads} heads, "
+            f"and of the norm's {norm_groups} groups"
+        )
+    values = {
+        "H": groups,
+        "K": of_keys // (2 * groups),
+        "V": channels // max(1, heads),
+        "gate_first": flag("gate_first", gate_first),
+        "eps": number("eps", eps),
+        "precision": precision,
+        **step_sizes(dt_min, dt_max),
+        **pool_size(slots, pool, past),
+    }
+    gate = z.detach().unflatten(2, (norm_groups, channels // norm_groups))
+    weights = [conv_weight, conv_bias, A, D, dt_bias, norm_weight]
+    tensors = [xBC, gate, dt, *weights, past, seq_idx, cu_seqlens, pool, slots]
+    return Arguments(tensors, values, {"y": z.shape, "unnormed": z.shape})
+
+
+OPERATION = Operation(__package__, describe)

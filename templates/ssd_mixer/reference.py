@@ -1,0 +1,61 @@
+"""`ssd_mixer` as a chain of the three references that it fuses."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kernfit.templates.causal_conv1d.reference import reference as convolution
+from kernfit.templates.gated_rms_norm.reference import reference as norm
+from kernfit.templates.ssd import reference as ssd
+
+
+def reference(
+    xBC: Tensor,
+    z: Tensor,
+    dt: Tensor,
+    conv_weight: Tensor,
+    conv_bias: Tensor | None,
+    A: Tensor,
+    D: Tensor,
+    dt_bias: Tensor,
+    norm_weight: Tensor,
+    *,
+    groups: int = 1,
+    norm_groups: int | None = None,
+    gate_first: bool = True,
+    eps: float = 1e-5,
+    conv_state: Tensor | None = None,
+    **others: Any,
+) -> Tensor:
+    """Padding needs no care: either part makes it zero, and the others keep that."""
+    rows = {name: others.get(name) for name in ("slots", "cu_seqlens", "seq_idx")}
+    mixed, _ = convolution(
+        xBC, conv_weight, conv_bias, activation="silu", state=conv_state, **rows
+    )
+    channels, heads = z.shape[2], dt.shape[2]
+    N = (xBC.shape[2] - channels) // (2 * groups)
+    x = mixed[..., :channels].unflatten(2, (heads, channels // max(1, heads)))
+    B, C = mixed[..., channels:].unflatten(2, (2, groups, N)).unbind(2)
+    y, _ = ssd.reference(x, dt, A, B, C, D, dt_bias=dt_bias, dt_softplus=True, **others)
+    size = channels // (norm_groups or groups) or None
+    return norm(
+        y.flatten(2), z, norm_weight, eps=eps, gate_first=gate_first, group_size=size
+    )
+
+
+def fill(case: Any) -> dict[str, Tensor]:
+    return ssd.fill(case) | {"conv_weight": torch.randn(case.D, case.W) / 2}
+
+
+def arguments(case: Any) -> dict[str, Any]:
+    same = "conv_weight conv_bias norm_weight norm_groups gate_first eps cu_seqlens precision"
+    return {name: getattr(case, name) for name in same.split()} | {
+        "xBC": case.qkv,
+        "z": case.z.flatten(2),
+        "groups": case.H,
+        "conv_state": case.past,
+        "state": case.pool,
+        "slots": case.homes,
+        **ssd.scan(case),
+    }
