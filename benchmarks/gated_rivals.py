@@ -1,4 +1,4 @@
-"""FLA's functions for the gated layers, called with the arguments of kernfit's operations."""
+"""FLA's and mamba-ssm's gated layers, called with the arguments of kernfit's operations."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,23 +7,74 @@ from torch import Tensor
 
 
 def delta_rule(*tokens: Tensor, l2norm: bool, **options: Any) -> Any:
-    from fla.ops import gated_delta_rule as ops
+    from fla.ops import gated_delta_rule, kda
 
     q, k, v, g, beta = tokens
     form = "fused_recurrent" if q.shape[1] == 1 else "chunk"
-    return getattr(ops, f"{form}_gated_delta_rule")(
+    ops, name = (kda, "kda") if g.ndim == 4 else (gated_delta_rule, "gated_delta_rule")
+    return getattr(ops, f"{form}_{name}")(
         q, k, v, g=g, beta=beta, use_qk_l2norm_in_kernel=l2norm, **options
     )
 
 
+def attention(q: Tensor, k: Tensor, v: Tensor, g: Tensor) -> Any:
+    from fla.ops import gla, simple_gla
+
+    return (gla.chunk_gla if g.ndim == 4 else simple_gla.chunk_simple_gla)(q, k, v, g)
+
+
+def scan(
+    *inputs: Tensor, dt_bias: Tensor, dt_softplus: bool, state: Tensor | None = None
+) -> Any:
+    from mamba_ssm.ops.triton.selective_state_update import selective_state_update
+    from mamba_ssm.ops.triton.ssd_combined import mamba_chunk_scan_combined
+
+    x, dt, A, B, C, D = inputs
+    if state is None:
+        return mamba_chunk_scan_combined(
+            x, dt, A, B, C, 256, D, dt_bias=dt_bias, dt_softplus=dt_softplus
+        )
+    dt, D, dt_bias = (
+        it[..., None].expand(*it.shape, x.shape[3]) for it in (dt[:, 0], D, dt_bias)
+    )
+    A = A[:, None, None].expand(state.mT.shape[1:])
+    return selective_state_update(
+        state.mT, x[:, 0], dt, A, B[:, 0], C[:, 0], D, None, dt_bias, dt_softplus
+    )[:, None]
+
+
+def scan_mixer(
+    *inputs: Tensor,
+    groups: int,
+    conv_state: Tensor | None = None,
+    state: Tensor | None = None,
+) -> Any:
+    """With FLA's convolution, as mamba-ssm's own needs a CUDA extension."""
+    from mamba_ssm.ops.triton.layernorm_gated import rmsnorm_fn
+
+    xBC, z, dt, conv_weight, conv_bias, A, D, dt_bias, norm_weight = inputs
+    mixed, width = (
+        convolution(xBC, conv_weight, "silu", conv_state, conv_bias),
+        z.shape[2],
+    )
+    x = mixed[..., :width].unflatten(2, (len(A), -1))
+    B, C = mixed[..., width:].unflatten(2, (2, groups, -1)).unbind(2)
+    y = scan(x, dt, A, B, C, D, dt_bias=dt_bias, dt_softplus=True, state=state)
+    return rmsnorm_fn(y.flatten(2), norm_weight, None, z, 1e-5, width // groups, False)
+
+
 def convolution(
-    x: Tensor, weight: Tensor, activation: str, state: Tensor | None = None
+    x: Tensor,
+    weight: Tensor,
+    activation: str,
+    state: Tensor | None = None,
+    bias: Tensor | None = None,
 ) -> Any:
     from fla.modules.causal_conv1d import causal_conv1d, causal_conv1d_update
 
     if state is None:
-        return causal_conv1d(x, weight, activation=activation)[0]
-    return causal_conv1d_update(x, state, None, weight, None, activation)[0]
+        return causal_conv1d(x, weight, bias, activation=activation)[0]
+    return causal_conv1d_update(x, state, None, weight, bias, activation)[0]
 
 
 def gated_norm(x: Tensor, z: Tensor, weight: Tensor) -> Any:
@@ -59,4 +110,6 @@ GATED: dict[str, Callable[..., Any]] = {
     "causal_conv1d": convolution,
     "gated_rms_norm": gated_norm,
     "gated_delta_mixer": delta_mixer,
+    "gated_attention": attention,
 }
+MAMBA: dict[str, Callable[..., Any]] = {"ssd": scan, "ssd_mixer": scan_mixer}

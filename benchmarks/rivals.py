@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks.gated_rivals import GATED
+from benchmarks.gated_rivals import GATED, MAMBA
 
 Function = Callable[..., Any]
 HAS_FLA = importlib.util.find_spec("fla") is not None
@@ -74,6 +74,8 @@ def rivals(operation: str, options: dict[str, Any]) -> dict[str, Function]:
         return both("cuBLAS", two_products)
     if options.get("mask") == "block":
         return both("cuBLAS", partial(block_products, chunk_size=options["chunk_size"]))
+    if operation in MAMBA:
+        return {"mamba-ssm": partial(MAMBA[operation], **options)}
     if not HAS_FLA:
         return {}
     if operation in GATED:

@@ -109,16 +109,62 @@ def delta_rule(
     dtype: torch.dtype = BF16,
     packed: bool = False,
     train: bool = False,
+    kda: bool = False,
 ) -> Workload:
     q, k = (F.silu(normal(B, T, H, K, dtype=dtype)) for _ in range(2))
     A_log, dt_bias = rates(HV)
     g = -A_log.exp() * F.softplus(normal(B, T, HV) + dt_bias)
+    if kda:
+        g = -A_log.exp()[:, None] * F.softplus(normal(B, T, HV, K) + dt_bias[:, None])
     v, beta = normal(B, T, HV, V, dtype=dtype), normal(B, T, HV, dtype=dtype).sigmoid()
     options: dict[str, Any] = {"l2norm": True, "output_final_state": not train}
     if packed:
         options["cu_seqlens"] = torch.tensor(OFFSETS, device="cuda")
     states = {"initial_state": normal(B, HV, K, V)} if T == 1 else {}
     return Workload([q, k, v, g, beta], options, tuple(range(5)) * train, states)
+
+
+def gated_attention(*shape: int, decays: int = 4, train: bool = False) -> Workload:
+    """The decay has the first `decays` dimensions of q."""
+    inputs = [normal(*shape, dtype=BF16) for _ in range(3)]
+    g = F.logsigmoid(normal(*shape[:decays])) / 16
+    return Workload([*inputs, g], trained=tuple(range(4)) * train)
+
+
+def ssd(
+    B: int, T: int, groups: int, heads: int, N: int = 128, train: bool = False
+) -> Workload:
+    (A_log, dt_bias), new = rates(heads), partial(normal, dtype=BF16)
+    keys = [new(B, T, groups, N) for _ in range(2)]
+    inputs = [
+        new(B, T, heads, 64),
+        new(B, T, heads),
+        -A_log.exp(),
+        *keys,
+        normal(heads),
+    ]
+    states = {"state": normal(B, heads, 64, N).mT} if T == 1 else {}
+    options = {"dt_bias": dt_bias, "dt_softplus": True}
+    return Workload(inputs, options, tuple(range(6)) * train, states)
+
+
+def ssd_mixer(B: int, T: int, groups: int, heads: int, train: bool = False) -> Workload:
+    (A_log, dt_bias), new = rates(heads), partial(normal, dtype=BF16)
+    width, D = heads * 64, heads * 64 + 256 * groups
+    tokens = [new(B, T, D), new(B, T, width), new(B, T, heads)]
+    weights = [
+        new(D, 4, scale=0.5),
+        new(D),
+        -A_log.exp(),
+        normal(heads),
+        dt_bias,
+        new(width),
+    ]
+    states = {"conv_state": new(B, D, 4), "state": normal(B, heads, 64, 128).mT}
+    trained = tuple(range(9)) * train
+    return Workload(
+        tokens + weights, {"groups": groups}, trained, states if T == 1 else {}
+    )
 
 
 def convolution(B: int, T: int, D: int, train: bool = False) -> Workload:
@@ -198,6 +244,28 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
         delta_rule, 4, 4096, 8, 8, 256, 256
     ),
     "gated_delta_rule/untuned, fp16": partial(delta_rule, 1, 8192, dtype=torch.float16),
+    "gated_delta_rule/KDA": partial(delta_rule, 1, 8192, 32, kda=True),
+    "gated_delta_rule/KDA, training": partial(
+        delta_rule, 2, 4096, 32, kda=True, train=True
+    ),
+    "gated_delta_rule/KDA, decoding 64": partial(delta_rule, 64, 1, 32, kda=True),
+    "gated_attention/GLA": partial(gated_attention, 8, 2048, 16, 128),
+    "gated_attention/GLA, training": partial(
+        gated_attention, 8, 2048, 16, 128, train=True
+    ),
+    "gated_attention/untuned, GLA with heads of 64": partial(
+        gated_attention, 8, 2048, 32, 64
+    ),
+    "gated_attention/untuned, simple GLA": partial(
+        gated_attention, 8, 2048, 16, 128, decays=3
+    ),
+    "ssd/Nemotron-H": partial(ssd, 1, 8192, 8, 128),
+    "ssd/training": partial(ssd, 4, 2048, 1, 80, train=True),
+    "ssd/decoding 64": partial(ssd, 64, 1, 8, 128),
+    "ssd/untuned, states of 256": partial(ssd, 2, 4096, 1, 48, 256),
+    "ssd_mixer/Nemotron-H": partial(ssd_mixer, 1, 8192, 8, 128),
+    "ssd_mixer/training": partial(ssd_mixer, 4, 2048, 1, 80, train=True),
+    "ssd_mixer/decoding 64": partial(ssd_mixer, 64, 1, 8, 128),
     "causal_conv1d/8,192 tokens": partial(convolution, 1, 8192, 8192),
     "causal_conv1d/training": partial(convolution, 4, 4096, 8192, train=True),
     "gated_rms_norm/8,192 tokens": partial(gated_norm, 1, 8192, 32, 128),

@@ -6,9 +6,7 @@ from kernfit.spec import Knob, cdiv, next_power_of_2
 def products(
     dtype: str, precision: str | None, K: int, delta: bool, exacting: bool
 ) -> str | None:
-    """Short keys are too much alike for a delta rule in 16 bits. fp16 will not do where
-    `exacting`: errors never fade if β nears 2, and a channel's gradients outrange it.
-    """
+    """Short keys are too much alike for a delta rule in 16 bits."""
     if precision is not None or dtype == "float32" or delta and K <= 16:
         return precision or "split"
     if dtype == "float16":
@@ -32,14 +30,16 @@ def team(group: int, delta: bool, per_channel: bool, TEAM_LIMIT: int) -> int:
     """The value heads of one key head that a chunk's program takes."""
     if per_channel:
         return 1
-    size = max(1, group if delta else min(group, TEAM_LIMIT))
+    if delta:
+        return max(1, group)
+    size = max(1, min(group, TEAM_LIMIT))
     while group % size:
         size -= 1
     return size
 
 
 def columns(
-    CHUNK: int, K: int, V: int, sweeps: int, widest: int, processors: int, generic: bool
+    CHUNK: int, K: int, V: int, sweeps: int, processors: int, generic: bool
 ) -> int:
     """The narrowest tile whose programs all run at once, if there is one."""
     if CHUNK < 64:
@@ -51,7 +51,7 @@ def columns(
         and sweeps * cdiv(V, 32) <= processors
     ):
         return 32  # see "Narrow tiles on Hopper" in docs/design.md
-    return widest if V > 64 and sweeps * cdiv(V, 64) > processors else 64
+    return 128 if V > 64 and sweeps * cdiv(V, 64) > processors else 64
 
 
 def parts(T: int, V: int, COLS: int, sweeps: int, processors: int, delta: bool) -> int:
@@ -70,7 +70,8 @@ def strip(V: int, K: int, sweeps: int, processors: int) -> int:
 def _chunks(backward: bool) -> list[Knob]:
     turns = "(delta or per_channel) and " if backward else ""
     return [
-        Knob("exacting", "reflects or per_channel" if backward else "reflects"),
+        # The gradients of steep and of gentle channels together outrange fp16.
+        Knob("exacting", "splits_fp16 or per_channel" if backward else "splits_fp16"),
         Knob("PRECISION", products),
         # Sums as a product takes them, which outgrow fp16; the inverse; and q, k and v.
         Knob("work", "bfloat16 if PRECISION is None else float32"),
@@ -89,7 +90,6 @@ def _chunks(backward: bool) -> list[Knob]:
             "168 if CHUNK == 64 else None",
             (None, 128, 168),
         ),
-        Knob("widest", "128 if per_channel else 64" if backward else "128"),
         Knob("COLS", columns, (32, 64, 128)),
         Knob("TRANSPOSED", turns + "CHUNK == 64 and COLS >= 64", (True, False)),
         Knob("WARPS", "8 if COLS * KEYS * itemsize(fine) > 16384 else 4", (4, 8)),

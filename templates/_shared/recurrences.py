@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, strided
 
 from .checks import number
 
@@ -51,7 +51,8 @@ def step_sizes(least: float, most: float) -> dict[str, Any]:
 
 def for_each_channel(D: Any, width: int) -> Any:
     """One number for each head, repeated. Autograd adds up its gradient."""
-    return D[:, None].expand(-1, width) if isinstance(D, Tensor) and D.ndim == 1 else D
+    plain = isinstance(D, Tensor) and D.layout == strided and D.ndim == 1
+    return D[:, None].expand(-1, width) if plain else D
 
 
 def turned(state: Any, wanted: object = True) -> Any:

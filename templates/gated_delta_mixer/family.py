@@ -2,7 +2,6 @@
 
 from kernfit.spec import (
     Backward,
-    Derived,
     DerivedSize,
     Dtype,
     Family,
@@ -54,7 +53,7 @@ FAMILY = Family(
         *recurrences.REMEMBERS,
         Scalar("eps", 1e-6),
         DerivedSize("D", "2 * H * K + HV * V"),
-        Derived("reflects", "beta_activation != 'sigmoid'"),
+        *recurrences.always("splits_fp16"),  # which the convolution can outgrow
         *recurrences.always("delta has_g has_A_log has_dt_bias l2norm"),
         *recurrences.never(
             "stepped labelled has_conv_bias has_skip initial_state final_state"

@@ -27,7 +27,8 @@ FAMILY = Family(
         Rule("has_A_log or not has_dt_bias", "dt_bias is given; expected A_log too"),
         Rule("has_A_log or not bounded", "lower_bound is given; expected A_log too"),
         *recurrences.always("delta"),
-        Derived("reflects", "beta_activation != 'sigmoid'"),
+        # With β near 2, errors never fade.
+        Derived("splits_fp16", "beta_activation != 'sigmoid'"),
         *recurrences.never("stepped labelled has_skip"),
         Input("q", "B T H K"),
         Input("k", "B T H K"),

@@ -45,7 +45,13 @@ def reference(
 
 
 def fill(case: Any) -> dict[str, Tensor]:
-    return ssd.fill(case) | {"conv_weight": torch.randn(case.D, case.W) / 2}
+    """The norm undoes what a long memory adds to all channels alike, and magnifies a token
+    whose terms cancel. No bf16 chain has accurate gradients there."""
+    return ssd.fill(case) | {
+        "A": -torch.linspace(-1, 0, case.HV).exp(),
+        "skip": 1 + torch.rand(case.HV, case.V),
+        "conv_weight": torch.randn(case.D, case.W) / 2,
+    }
 
 
 def arguments(case: Any) -> dict[str, Any]:

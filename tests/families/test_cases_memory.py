@@ -51,8 +51,10 @@ def test_mul_sum_beyond_32_bit_offsets(vast):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_offsets_beyond_32_bits(family, dim, vast):
     """Each stride fits 32 bits, and only its product with an index does not."""
-    heads = {"H": 3} if family in PACKED and "H" in SIZES[family] else {}
-    dense = call(family, BF16, B=3, **heads)
+    sizes = {"B": 3} | ({"H": 3} if family in PACKED and "H" in SIZES[family] else {})
+    if family in CHUNKED:  # each head of each sequence is a slow program
+        sizes = [dict(B=3, H=2), dict(B=1, H=2), dict(B=1, H=3), dict(B=1)][dim]
+    dense = call(family, BF16, **sizes)
     spread = dict(dense)
     for index, name in enumerate(tensor_names(dense)):
         tensor = dense[name]

@@ -4,6 +4,7 @@ import pytest
 import tomlkit
 import torch
 from conftest import DEVICE, GPU
+from generating import committed_generics
 from hypothesis import HealthCheck, Phase, assume, given, note, reject, settings
 from hypothesis import strategies as st
 from operation_calls import FAMILIES
@@ -150,7 +151,8 @@ def generic_variants_rendered_once():
 def written(family, entry, folder):
     text = tomlkit.dumps({"families": [family], family: [entry]})
     config = parse_config(text, folder / "kernels.toml")
-    files = package.build_package(config, [])
+    with committed_generics():
+        files = package.build_package(config, [])
     writer.apply(writer.compare(files, config.out), config.out)
     return config
 

@@ -39,6 +39,9 @@ def calls(subject):
                 values[name] = fitted(axis, size, assumptions)
             else:
                 values[name] = chance.choice(options(axis, assumptions))
+        if draw % 4 == 3 and "HV" in values:  # few heads, whose sequences are split
+            few = (it for it in ("B", "H", "HV", "norm_groups") if it in values)
+            values |= {it: fitted(family.axes[it], 1, assumptions) for it in few}
         if is_valid(family, values):
             yield Case(values, "dense", draw % 2 * draw)
 

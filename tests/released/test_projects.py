@@ -10,7 +10,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from generating import kernfit
+from generating import committed_generics, kernfit
 
 from kernfit.config.reader import load_config
 from kernfit.config.records import read_records
@@ -24,7 +24,8 @@ STORED = Path(__file__).with_name("stored")
 def generated(name, tmp_path):
     """The config of a copy, for which `gen` had nothing to warn of."""
     config = shutil.copytree(STORED / name, tmp_path / name) / "kernels.toml"
-    status, _, err = kernfit("gen", "--config", config)
+    with committed_generics():
+        status, _, err = kernfit("gen", "--config", config)
     assert (status, err) == (0, "")
     return config
 

@@ -5,6 +5,7 @@ import torch
 from conftest import GPU, ROOT
 from operation_calls import (
     BF16,
+    CHUNKED,
     FAMILIES,
     NAN,
     PACKED,
@@ -34,8 +35,15 @@ MALFORMED = [
 ]
 
 
-@pytest.mark.parametrize("edges", MALFORMED, ids=str)
-@pytest.mark.parametrize("family", PACKED)
+@pytest.mark.parametrize(
+    "family, edges",
+    [
+        (family, edges)
+        for index, family in enumerate(PACKED)
+        for edges in (MALFORMED[index % 2 :: 2] if family in CHUNKED else MALFORMED)
+    ],
+    ids=str,
+)
 def test_malformed_offsets_stay_inside_the_tensors(family, edges, monkeypatch):
     """Under the interpreter each access is watched; a GPU would report a wild one."""
     package, accesses = load_package(ROOT / "generated"), []

@@ -9,8 +9,11 @@ from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
+from conftest import ROOT
+
 from kernfit import cli
 from kernfit.config.reader import parse_config
+from kernfit.emit import package
 from kernfit.family.loading import BUILT_IN
 
 ONLY = 'families = ["mul_sum"]\n'
@@ -109,3 +112,18 @@ class Project:
             self.folder / "templates" / name,
             ignore=shutil.ignore_patterns("__pycache__"),
         )
+
+
+def committed_generics():
+    """Within this, a built-in family's generic variant is copied and not made again.
+    No config changes it, and `make check` holds the copy to the templates."""
+    render = package.render_variant
+
+    def copy_or_render(variant, *others):
+        if variant.generic and variant.source.folder.parent == BUILT_IN:
+            return (ROOT / "generated" / variant.source.name / "generic.py").read_text(
+                "utf-8"
+            )
+        return render(variant, *others)
+
+    return mock.patch.object(package, "render_variant", copy_or_render)

@@ -182,7 +182,7 @@ def _ssd_mixer(dtype, B, T, H, K, V):
         conv_weight=randn(D, 4, dtype=dtype) / 2,
         conv_bias=randn(D, dtype=dtype),
         A=-randn(2 * H).abs() / 4,
-        D=randn(2 * H),
+        D=randn(2 * H).abs() + 1,
         dt_bias=randn(2 * H),
         norm_weight=randn(2 * H * V, dtype=dtype),
         groups=max(H, 1),
