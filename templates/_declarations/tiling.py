@@ -4,9 +4,16 @@ from kernfit.spec import Knob, cdiv, next_power_of_2
 
 
 def products(
-    dtype: str, precision: str | None, K: int, delta: bool, exacting: bool
+    dtype: str,
+    precision: str | None,
+    K: int,
+    delta: bool,
+    per_channel: bool,
+    exacting: bool,
 ) -> str | None:
     """Short keys are too much alike for a delta rule in 16 bits."""
+    if precision == "ieee" and per_channel:
+        return "split"  # see "Narrow tiles on Hopper" in docs/design.md
     if precision is not None or dtype == "float32" or delta and K <= 16:
         return precision or "split"
     if dtype == "float16":
