@@ -161,8 +161,8 @@ def _backward(family: Family, gradients: Backward) -> Family:
 
 
 def _check(family: Family, path: Path) -> None:
-    for name in set(family.peripheral) - family.axes.keys():
-        raise UserError(f"{path}: peripheral names {name!r}, which is no axis")
+    for stray in set(family.peripheral) - family.axes.keys():
+        raise UserError(f"{path}: peripheral names {stray!r}, which is no axis")
     names = [it.name for it in family.declarations if hasattr(it, "name")]
     for name in names:
         if names.count(name) > 1:

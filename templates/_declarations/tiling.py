@@ -38,7 +38,7 @@ def team(group: int, delta: bool, per_channel: bool, TEAM_LIMIT: int) -> int:
     if per_channel:
         return 1
     if delta:
-        return max(1, group)
+        return group
     size = max(1, min(group, TEAM_LIMIT))
     while group % size:
         size -= 1
@@ -85,7 +85,8 @@ def _chunks(backward: bool) -> list[Knob]:
         Knob("fine", "float16 if PRECISION in (None, 'scaled') else float32"),
         Knob("operand", "dtype if fine == float16 else float32"),
         # Narrower tiles go wrong on Hopper: see docs/design.md.
-        Knob("KEYS", "max(64, next_power_of_2(K))"),
+        Knob("fewest", "128 if delta and per_channel and fine == float16 else 64"),
+        Knob("KEYS", "max(fewest, next_power_of_2(K))"),
         Knob("CHUNK", chunk),
         Knob("SLICE", key_slice),
         Knob("TEAM_LIMIT", "16", (4, 8, 16, 32)),

@@ -29,7 +29,8 @@ def reference(
     **others: Any,
 ) -> Tensor:
     """Padding needs no care: either part makes it zero, and the others keep that."""
-    rows = {name: others.get(name) for name in ("slots", "cu_seqlens", "seq_idx")}
+    names = "slots", "cu_seqlens", "seq_idx"
+    rows: dict[str, Any] = {name: others.get(name) for name in names}
     mixed, _ = convolution(
         xBC, conv_weight, conv_bias, activation="silu", state=conv_state, **rows
     )

@@ -163,7 +163,7 @@ def _beyond_fp16(family):
     elif family == "ssd":
         fill(C=2**-12, B=256, x=256)
     elif family == "ssd_mixer":
-        fill(xBC=512, conv_weight=64, dt=-20)
+        fill(xBC=512, conv_weight=64, A=-0.5)
     elif family == "causal_conv1d":
         fill(x=512, initial_state=512, weight=512, bias=1)
         arguments["weight"][:, 1::2] = -512

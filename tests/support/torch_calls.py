@@ -188,8 +188,8 @@ CALLS = {
         lambda ops, *tensors: ops.ssd_mixer(*tensors),
         lambda n: [
             *(normal(1, n, it) for it in (32, 16, 4)),
-            *(normal(32, 4), normal(32), -positive(4) / 8),
-            *(normal(it) for it in (4, 4, 16)),
+            *(normal(32, 4) / 2, normal(32), -positive(4)),
+            *(positive(4) + 1, normal(4), normal(16)),
         ],
     ),
     "causal_conv1d": Call(
