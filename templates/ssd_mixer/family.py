@@ -2,6 +2,7 @@
 
 from kernfit.spec import (
     Backward,
+    Derived,
     DerivedSize,
     Dtype,
     Family,
@@ -49,6 +50,8 @@ FAMILY = Family(
             "norm_groups is {norm_groups}; expected a divisor of {HV} heads of {V} channels",
         ),
         DerivedSize("D", "HV * V + 2 * H * K"),
+        # Before its norm, the scan's output can outgrow fp16.
+        Derived("raw_dtype", "float32 if dtype == float16 else dtype"),
         DerivedSize("channels", "HV * V"),
         DerivedSize("width", "HV * V // max(1, norm_groups)"),
         *recurrences.always("splits_fp16"),  # which the convolution can outgrow
@@ -70,7 +73,9 @@ FAMILY = Family(
         *recurrences.SEQUENCES,
         Switch("saving"),
         Output("y", "B T norm_groups width"),
-        Output("unnormed", "B T norm_groups width", "dtype", "saving", public=False),
+        Output(
+            "unnormed", "B T norm_groups width", "raw_dtype", "saving", public=False
+        ),
         *tiling.SWEEP,
         *tiling.STEP,
         *norm.tiling("width"),
