@@ -22,6 +22,9 @@ QUICK := tests/specializer --deselect tests/specializer/test_soundness.py \
 	$(patsubst %,tests/runtime/test_%.py,bad_calls contract in_place private_names) \
 	$(patsubst %,tests/families/test_%.py,cases cases_memory declarations references states)
 SAMPLED_TARGETS := sm_80 sm_89 sm_100 gfx942
+# These share their kernels, which are slow to compile: each is compiled for one call.
+CHUNKED := gated_delta_rule gated_attention ssd gated_delta_mixer ssd_mixer
+OTHERS := $(filter-out $(CHUNKED),$(patsubst templates/%/family.py,%,$(wildcard templates/*/family.py)))
 NEWEST_TRITON := 3.9.0
 NEWEST := .venv/triton-$(NEWEST_TRITON)
 ON_NEWEST := PYTHONPATH="$(CURDIR)/$(NEWEST)"
@@ -52,7 +55,7 @@ test-newest: $(DEV) $(NEWEST)/triton  ## A shorter run on the newest supported T
 	$(ON_NEWEST) $(PYTEST) tests/runtime/test_private_names.py tests/runtime/test_interpreter.py \
 		tests/families/test_cases.py
 	$(ON_NEWEST) $(KERNFIT) verify mul_sum
-	$(ON_NEWEST) $(KERNFIT) verify --compile-only --target sm_90 --every 12 --cases 40 --once
+	$(ON_NEWEST) $(KERNFIT) verify --compile-only --target sm_90 --every 12 --cases 40 --once $(OTHERS) gated_delta_rule
 
 lint: $(DEV)  ## ruff and black on everything; mypy and import-linter on the source
 	$(PYTHON) -m ruff check .
@@ -60,8 +63,10 @@ lint: $(DEV)  ## ruff and black on everything; mypy and import-linter on the sou
 	$(PYTHON) tools/typecheck.py
 
 compile: $(DEV)  ## Compile every variant for sm_90, and a sample for the other targets
-	$(KERNFIT) verify --compile-only --target sm_90 --cases 12 $(ARGS)
-	$(KERNFIT) verify --compile-only $(SAMPLED_TARGETS:%=--target %) --every 6 --cases 40 --once $(ARGS)
+	$(KERNFIT) verify --compile-only --target sm_90 --cases 12 $(OTHERS) $(ARGS)
+	$(KERNFIT) verify --compile-only --target sm_90 --cases 40 --once $(CHUNKED) $(ARGS)
+	$(KERNFIT) verify --compile-only $(SAMPLED_TARGETS:%=--target %) --every 6 --cases 40 --once $(OTHERS) $(ARGS)
+	$(KERNFIT) verify --compile-only --target gfx942 --every 40 --once gated_attention $(ARGS)
 
 bench: gpu $(BENCH)  ## Compare with other libraries on this GPU
 	$(PYTHON) -m benchmarks.compare $(ARGS)
