@@ -63,10 +63,15 @@ lint: $(DEV)  ## ruff and black on everything; mypy and import-linter on the sou
 	$(PYTHON) tools/typecheck.py
 
 compile: $(DEV)  ## Compile every variant for sm_90, and a sample for the other targets
-	$(KERNFIT) verify --compile-only --target sm_90 --cases 12 $(OTHERS) $(ARGS)
-	$(KERNFIT) verify --compile-only --target sm_90 --cases 40 --once $(CHUNKED) $(ARGS)
-	$(KERNFIT) verify --compile-only $(SAMPLED_TARGETS:%=--target %) --every 6 --cases 40 --once $(OTHERS) $(ARGS)
-	$(KERNFIT) verify --compile-only --target gfx942 --every 40 --once gated_attention $(ARGS)
+ifdef ARGS
+	$(KERNFIT) verify --compile-only --target sm_90 --cases 12 $(ARGS)
+	$(KERNFIT) verify --compile-only $(SAMPLED_TARGETS:%=--target %) --every 6 --cases 40 --once $(ARGS)
+else
+	$(KERNFIT) verify --compile-only --target sm_90 --cases 12 $(OTHERS)
+	$(KERNFIT) verify --compile-only --target sm_90 --cases 40 --once $(CHUNKED)
+	$(KERNFIT) verify --compile-only $(SAMPLED_TARGETS:%=--target %) --every 6 --cases 40 --once $(OTHERS)
+	$(KERNFIT) verify --compile-only --target gfx942 --every 40 --once gated_attention
+endif
 
 bench: gpu $(BENCH)  ## Compare with other libraries on this GPU
 	$(PYTHON) -m benchmarks.compare $(ARGS)
