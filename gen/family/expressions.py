@@ -33,6 +33,11 @@ class Written:
 
 
 def names_in(expression: str) -> set[str]:
+    return set(_names_in(expression))
+
+
+@functools.cache
+def _names_in(expression: str) -> set[str]:
     nodes = ast.walk(ast.parse(expression.strip(), mode="eval"))
     return {it.id for it in nodes if isinstance(it, ast.Name)}
 
@@ -72,7 +77,7 @@ def _check(
 ) -> None:
     try:
         names = names_in(text)  # type: ignore[arg-type]
-    except (AttributeError, SyntaxError):
+    except (AttributeError, SyntaxError, TypeError):
         problem = f"{text!r} is not a Python expression in quotes"
         raise UserError(f"{_place(path, text, repr(text))}: {problem}") from None
     for it in sorted(names.difference(valid, also)):

@@ -10,6 +10,7 @@ import triton
 from triton.backends.compiler import GPUTarget as GPUTarget
 from triton.compiler import ASTSource
 from triton.compiler.code_generator import CodeGenerator
+from triton.language.core import is_builtin as is_builtin
 from triton.runtime._allocation import _allocator
 from triton.runtime.errors import OutOfResources as OutOfResources
 from triton.runtime.jit import mangle_type as mangle_type
@@ -125,7 +126,6 @@ class TooManyThreads(Exception):
 # The interpreter's seams, by role. They are text, as only its own mode may import it.
 _INTERPRETER = "triton.runtime.interpreter:"
 _BUILDER = _INTERPRETER + "InterpreterBuilder."
-_SEMANTIC = "triton.language.semantic:TritonSemantic."
 SEAMS = {
     "module": _INTERPRETER,
     "handle": _INTERPRETER + "TensorHandle",
@@ -138,6 +138,7 @@ SEAMS = {
     "run": _INTERPRETER + "InterpretedFunction.run",
     "argument": _INTERPRETER + "_implicit_cvt",
     "patch language": _INTERPRETER + "_patch_lang",
+    "patch builtins": _INTERPRETER + "_patch_builtin",
     "patch tensor": _INTERPRETER + "_patch_lang_tensor",
     "patches": _INTERPRETER + "_LangPatchScope",
     "numpy dtype": _INTERPRETER + "_get_np_dtype",
@@ -155,8 +156,6 @@ SEAMS = {
     "store": _BUILDER + "create_masked_store",
     "set grid": _BUILDER + "set_grid_dim",
     "set program": _BUILDER + "set_grid_idx",
-    "broadcast": _SEMANTIC + "broadcast_impl_value",
-    "promote": _SEMANTIC + "binary_op_type_checking_impl",
     "new tile type": "triton.language:block_type.__init__",
     "new tensor": "triton.language:tensor.__init__",
 }

@@ -86,3 +86,18 @@ def arguments(out, one, kept, truth, large):
 
 def test_arguments_are_typed_as_in_a_compiled_launch():
     assert results(arguments, 1, 1, True, 2**31) == [-2, -1, 1, -(2**62)]
+
+
+@triton.jit
+def alike(out, a, b):
+    tl.store(out, a * a)
+    tl.store(out + 1, a * b)
+    tl.store(out + 2, (a * 1).dtype.is_floating())
+    tl.store(out + 3, (a * 1.0).dtype.is_floating())
+    tl.store(out + 4, ((a > 0) + 1).dtype.primitive_bitwidth)
+    tl.store(out + 5, ((a > 0) + True).dtype.primitive_bitwidth)
+
+
+def test_operations_that_look_alike_keep_their_own_results():
+    for a, b in (3, 5), (7, 2):
+        assert results(alike, a, b) == [a * a, a * b, 0, 1, 32, 1]

@@ -5,31 +5,36 @@ from typing import Any
 import triton.language as tl
 
 from ..private_triton import Method, seam, wrap
-
-MOST_CONSTANTS = 4096
+from .recipes import remember_recipes
 
 
 def take_shortcuts() -> None:
     _patch_once_a_launch()
     _remember_types()
-    _remember_constants()
+    remember_recipes()
 
 
 def _patch_once_a_launch() -> None:
     """Each call of a helper patches the language anew, which is most of its time."""
     patched: dict[tuple[bool, ...], Any] = {}
+    served: set[int] = set()
     no_patches = seam("patches")
 
     def launch(original: Method, *args: Any, **kwargs: Any) -> Any:
         patched.clear()
+        served.clear()
         try:
             return original(*args, **kwargs)
         finally:
             for scope in reversed(patched.values()):
                 scope.restore()
             patched.clear()
+            served.clear()
 
     def patch(original: Method, function: Any) -> Any:
+        if id(function.__globals__) in served:
+            return no_patches()
+        served.add(id(function.__globals__))
         visible = function.__globals__.values()
         key = tuple(any(it is module for it in visible) for module in (tl, tl.core))
         if key not in patched:
@@ -51,7 +56,7 @@ def _remember_types() -> None:
         key = element_ty.name, dims
         if key not in blocks:
             original(self, element_ty, shape)
-            blocks[key] = vars(self) | {"_dims": dims}
+            blocks[key] = dict(vars(self))
         vars(self).update(blocks[key], element_ty=element_ty)
 
     def tensor(original: Method, self: Any, handle: Any, type: Any) -> None:
@@ -66,44 +71,6 @@ def _remember_types() -> None:
             arrays[type.name] = original(type)
         return arrays[type.name]
 
-    def broadcast(original: Method, semantic: Any, a: Any, b: Any) -> Any:
-        if getattr(a.type, "_dims", 0) == getattr(b.type, "_dims", 1):
-            return a, b
-        return original(semantic, a, b)
-
-    def promote(
-        original: Method, semantic: Any, a: Any, b: Any, *rest: Any, **more: Any
-    ) -> Any:
-        if type(a) is type(b) is tl.tensor and a.dtype.name == b.dtype.name:
-            if a.dtype.name in ("fp32", "int32", "int64"):
-                return semantic.broadcast_impl_value(a, b)
-        return original(semantic, a, b, *rest, **more)
-
     wrap("new tile type", block)
     wrap("new tensor", tensor)
     wrap("numpy dtype", array)
-    wrap("broadcast", broadcast)
-    wrap("promote", promote)
-
-
-def _remember_constants() -> None:
-    """An integer beside a tensor of integers becomes the same tile each time."""
-    tiles: dict[tuple[str, int], Any] = {}
-
-    def promote(
-        original: Method, semantic: Any, a: Any, b: Any, *rest: Any, **more: Any
-    ) -> Any:
-        tensor, number = (a, b) if type(b) is int else (b, a)
-        if type(number) is not int or type(tensor) is not tl.tensor:
-            return original(semantic, a, b, *rest, **more)
-        key = tensor.type.name, number
-        if key in tiles:
-            return (a, tiles[key]) if tensor is a else (tiles[key], b)
-        pair = original(semantic, a, b, *rest, **more)
-        if tensor.dtype.name in ("int32", "int64"):
-            if len(tiles) >= MOST_CONSTANTS:
-                tiles.clear()
-            tiles[key] = pair[tensor is a]
-        return pair
-
-    wrap("promote", promote)
