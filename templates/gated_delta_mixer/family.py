@@ -79,6 +79,12 @@ FAMILY = Family(
         Knob("decoding", decoding),
         Knob("MEMBERS", members, (1, 2)),
         Knob("STEP_WARPS", "max(2, MEMBERS * TALL * WIDE // 4096)", (4, 8, 16)),
+        Knob(
+            "sharable",
+            "not generic and T == 1 and K == 128 and V == 128 and 1 <= group <= 2 "
+            "and history <= 4 and in_place and not packed",
+        ),
+        Knob("SHARES_HEADS", "2 * sequences * HV <= processors", (True, False)),
     ],
 )
 BACKWARD = Backward(

@@ -3,12 +3,25 @@
 import pytest
 import torch
 from conftest import ROOT
-from operation_calls import BF16, NAN, call, full, offsets, randn, token_names, truth
+from operation_calls import (
+    BF16,
+    NAN,
+    call,
+    full,
+    offsets,
+    randn,
+    reference,
+    token_names,
+    truth,
+    widened,
+)
 
 from kernfit import ops
 from kernfit.harness.cases import typical_case
 from kernfit.harness.jobs import find_jobs
-from kernfit.harness.sampling import relative_error
+from kernfit.harness.sampling import mapped, relative_error
+from kernfit.kernels._shared.dispatch.steering import Steering, steered
+from kernfit.kernels._shared.launch.launcher import allocate
 from kernfit.verify.subject import Subject
 
 NAME = "gated_delta_mixer"
@@ -57,6 +70,45 @@ def test_padding_is_zero_whatever_it_holds(T, V, family):
     y = getattr(ops, family)(**arguments, **states, slots=offsets(-1, 1))
     assert not y[0].any() and relative_error(y[1], expected[1]) < 1e-4
     assert all(it[1].any() and not it[::2].any() for it in states.values())
+
+
+@pytest.mark.parametrize("key_heads, kda", [(1, False), (2, False), (2, True)])
+def test_steps_that_share_a_head_continue_their_rows_of_a_pool(key_heads, kda):
+    channels = (2 * key_heads + 2) * 128
+    arguments = call(NAME, BF16, T=4, K=128, V=128) | dict(
+        qkv=randn(2, 4, channels, dtype=BF16),
+        conv_weight=randn(channels, 4, dtype=BF16) / 2,
+        key_heads=key_heads,
+        slots=offsets(-1, 2),
+    )
+    if kda:
+        arguments |= dict(a=randn(2, 4, 2, 128, dtype=BF16), dt_bias=randn(2, 128))
+        arguments |= dict(activation="sigmoid")
+    ours = dict(
+        conv_state=randn(3, channels, 4, dtype=BF16), state=randn(3, 2, 128, 128)
+    )
+    theirs = {name: it.double() for name, it in ours.items()}
+    expected = reference(NAME)(**mapped(widened, arguments), **theirs)
+    steps = [
+        mapped(torch.Tensor.contiguous, between(arguments, t, t + 1)) for t in range(4)
+    ]
+    assert launched(steps[0] | ours) == ["shared_step"]
+    y = torch.cat([ops.gated_delta_mixer(**it, **ours) for it in steps], 1)
+    assert not y[0].any() and relative_error(y[1], expected[1]) < 4e-3
+    assert ours["conv_state"].double().equal(theirs["conv_state"])
+    assert relative_error(ours["state"], theirs["state"]) < 1e-5
+
+
+def launched(arguments):
+    names = []
+
+    def backend(plan, device):
+        names.extend(it.kernel.fn.__name__ for it in plan.launches)
+        return lambda *_: allocate(plan, device)
+
+    with steered(Steering(backend=backend)):
+        ops.gated_delta_mixer(**arguments)
+    return names
 
 
 def test_compiled_steps_change_their_states():

@@ -38,7 +38,14 @@ from kernfit.specialize.nodes import (
 from kernfit.specialize.scope import Scope, TensorRef
 from kernfit.specialize.syntax import Note, code
 
-LAUNCH_OPTIONS = ("num_warps", "num_stages", "maxnreg", "launch_pdl", "fine_grain")
+LAUNCH_OPTIONS = (
+    "num_warps",
+    "num_stages",
+    "maxnreg",
+    "num_ctas",
+    "launch_pdl",
+    "fine_grain",
+)
 
 
 def contiguous(pointer: str, sizes: Sequence[ast.expr], dtype: ast.expr) -> TensorRef:

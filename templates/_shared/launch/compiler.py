@@ -13,7 +13,12 @@ def fitted(launch: Launch, build: Callable[..., Any], shared_memory: int) -> Any
     """Compile with the deepest pipeline, up to the one asked for, that fits and is
     free of races."""
     for stages in range(launch.options.get("num_stages", 3), 0, -1):
-        compiled = build(**launch.options | {"num_stages": stages})
+        try:
+            compiled = build(**launch.options | {"num_stages": stages})
+        except RuntimeError as problem:
+            if launch.options.get("num_ctas", 1) > 1:
+                raise DoesNotFit("Triton cannot compile it for a cluster") from problem
+            raise
         if compiled.metadata.shared <= shared_memory and not overwrites_an_operand(
             compiled.asm.get("ttgir", "")
         ):

@@ -125,5 +125,6 @@ class Plan:
                 options.pop("maxnreg", None)
             if self.card.cuda_capability < 90:
                 options.pop("launch_pdl", None)
+                options.pop("num_ctas", None)
             options["enable_fp_fusion"] = True
             self.launches.append(Launch(kernel, programs, args, options, fine_grain))

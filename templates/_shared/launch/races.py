@@ -9,7 +9,7 @@ import functools
 import re
 from dataclasses import dataclass
 
-OPERATION = re.compile(r"^ *(%[\w.]+)(?::\d+)? = ttn?g\.(\w+)(.*)$", re.MULTILINE)
+OPERATION = re.compile(r"^ *(?:(%[\w.]+)(?::\d+)? = )?ttn?g\.(\w+)(.*)$", re.MULTILINE)
 
 
 @dataclass(eq=False)
@@ -36,7 +36,7 @@ def overwrites_an_operand(ttgir: str) -> bool:
         elif operation == "warp_group_dot_wait":
             (pendings,) = re.findall(r"pendings = (\d+)", rest)
             del running[: max(0, len(running) - int(pendings))]
-        elif operation == "async_copy_global_to_local" and used:
+        elif operation.endswith("copy_global_to_local") and used:
             ring = used[0]
             ring.loads += 1
             if ring.loads > ring.buffers and any(ring in it for it in running):
