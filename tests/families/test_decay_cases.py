@@ -17,6 +17,7 @@ from operation_calls import (
     call,
     full,
     offsets,
+    poisoned_allocations,
     randn,
     reference,
 )
@@ -161,3 +162,13 @@ def test_the_references_are_the_recurrences():
         out = (C @ S + scan["D"][:, None, None] * x) * F.silu(z)
         torch.testing.assert_close(y[:, t], out[:, :, 0])
     torch.testing.assert_close(final, S)
+
+
+@pytest.mark.parametrize("channels", [(), (32,)])
+def test_keys_that_no_value_head_reads_have_no_gradient(channels):
+    q, k = (randn(1, 20, 2, 32, dtype=BF16).requires_grad_() for _ in "qk")
+    v, g = randn(1, 20, 0, 8, dtype=BF16), randn(1, 20, 0, *channels)
+    with poisoned_allocations():
+        o, _ = ops.gated_delta_rule(q, k, v, g, v[..., 0], l2norm=True)
+        o.sum().backward()
+    assert not q.grad.any() and not k.grad.any()
