@@ -75,6 +75,8 @@ def strip(V: int, K: int, sweeps: int, processors: int) -> int:
 
 
 def _chunks(backward: bool) -> list[Knob]:
+    turns = "(delta or per_channel) and " if backward else ""
+    limit = "32 if B * T * HV >= 4096 * processors else 16" if backward else "16"
     return [
         # The gradients of steep and of gentle channels together outrange fp16.
         Knob("exacting", "splits_fp16 or per_channel" if backward else "splits_fp16"),
@@ -88,7 +90,7 @@ def _chunks(backward: bool) -> list[Knob]:
         Knob("KEYS", "max(fewest, next_power_of_2(K))"),
         Knob("CHUNK", chunk),
         Knob("SLICE", key_slice),
-        Knob("TEAM_LIMIT", "16", (4, 8, 16, 32, 64)),
+        Knob("TEAM_LIMIT", limit, (4, 8, 16, 32)),
         Knob("GROUP", team),
         Knob("sweeps", f"{1 + backward} * sequences * HV"),
         Knob("PREPARE_WARPS", "4 if CHUNK == 64 else 2"),
@@ -98,7 +100,7 @@ def _chunks(backward: bool) -> list[Knob]:
             (None, 128, 168),
         ),
         Knob("COLS", columns, (32, 64, 128)),
-        Knob("TRANSPOSED", "CHUNK == 64 and COLS >= 64", (True, False)),
+        Knob("TRANSPOSED", turns + "CHUNK == 64 and COLS >= 64", (True, False)),
         Knob("WARPS", "8 if COLS * KEYS * itemsize(fine) > 16384 else 4", (4, 8)),
         Knob("TENSOR_MAPS", "T >= 1024 * (sequences if packed else 1)", (True, False)),
         Knob("STAGES", "3 if work == bfloat16 else 2", (1, 2, 3, 4)),

@@ -14,12 +14,12 @@ from kernfit.spec import (
 )
 
 
-def tiling(width: str, warps: int = 4, elements: int = 4096) -> list[Knob]:
-    """For rows of `width`. A program holds about so many `elements`."""
+def tiling(width: str, warps: int = 4) -> list[Knob]:
+    """For rows of `width`. A program holds about 4096 elements."""
     return [
         Knob("BLOCK", f"min(8192, next_power_of_2({width}))"),
         Knob("PIECES", f"max(1, cdiv({width}, BLOCK))"),
-        Knob("ROWS", f"max(1, min(64, {elements} // BLOCK))", (1, 2, 4, 8, 16, 32, 64)),
+        Knob("ROWS", "max(1, min(64, 4096 // BLOCK))", (1, 2, 4, 8, 16, 32, 64)),
         Knob(
             "NORM_WARPS",
             f"{warps} if BLOCK <= 4096 else {2 * warps}",
@@ -30,9 +30,9 @@ def tiling(width: str, warps: int = 4, elements: int = 4096) -> list[Knob]:
 
 def gradient_tiling(width: str) -> list[Knob]:
     return [
-        *tiling(width, 8, 2048),
+        *tiling(width, 8),
         Knob("NORM_WAVES", "16 // NORM_WARPS", (1, 2, 4, 8)),
-        Knob("NORM_STAGES", "4 if BLOCK <= 2048 else 2", (1, 2, 3, 4)),
+        Knob("NORM_STAGES", "2", (1, 2, 3, 4)),
     ]
 
 
