@@ -244,6 +244,9 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
         delta_rule, 4, 4096, 8, 8, 256, 256
     ),
     "gated_delta_rule/untuned, fp16": partial(delta_rule, 1, 8192, dtype=torch.float16),
+    "gated_delta_rule/untuned, KDA with heads of 64": partial(
+        delta_rule, 4, 4096, 16, 16, 64, 64, kda=True
+    ),
     "gated_delta_rule/KDA": partial(delta_rule, 1, 8192, 32, kda=True),
     "gated_delta_rule/KDA, training": partial(
         delta_rule, 2, 4096, 32, kda=True, train=True
