@@ -5,7 +5,6 @@ as a compiler knows no more. So they are noted once, and then made again directl
 """
 
 import copy
-from collections.abc import Hashable
 from typing import Any
 
 import triton.language as tl
@@ -92,7 +91,7 @@ class _Recipe:
         return result
 
 
-def _constant(value: Any) -> Hashable:
+def _constant(value: Any) -> object:
     kind = type(value)
     if kind is int or kind is str or value is None:
         return value
@@ -130,7 +129,7 @@ def _builtin(
     def remembered(*args: Any, _semantic: Any = None, **named: Any) -> Any:
         if _semantic is not None:  # within another operation
             return member(*args, **named, _semantic=_semantic)
-        parts: list[Hashable] = [member, *named]
+        parts: list[object] = [member, *named]
         handles = []
         try:
             for it in (*args, *named.values()):
