@@ -1,7 +1,16 @@
 """kernfit writes Triton kernels cut to fit the tensors that a model passes."""
 
+import importlib
 import sys
+from types import ModuleType
 
 from kernfit import moved
 
 sys.meta_path.append(moved.Finder())
+
+
+def __getattr__(name: str) -> ModuleType:
+    """These import torch, which generating must not."""
+    if name in ("compat", "nn", "ops"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,6 +1,6 @@
 """The names that the first release had, for programs that still import them."""
 
-import importlib
+import importlib.util
 import sys
 from collections.abc import Callable
 from importlib.abc import Loader, MetaPathFinder
@@ -57,6 +57,8 @@ def found_in(*modules: str) -> Callable[[str], Any]:
 
     def find(name: str) -> Any:
         for it in () if name.startswith("_") else modules:
+            if importlib.util.find_spec(f"{it.rpartition('.')[0]}.{name}"):
+                break  # a module of the package, which `it` may itself import
             value = vars(importlib.import_module(it)).get(name)
             if value is not None and not isinstance(value, ModuleType):
                 return value

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 from conftest import DEVICE
+from generating import python
 
 import kernfit
 from kernfit import nn
@@ -25,6 +26,29 @@ def test_a_module_has_its_names(name):
     for part in name.split(".")[1:]:
         reached = getattr(reached, part)
     assert reached is module
+
+
+@pytest.mark.host
+def test_a_module_can_be_the_first_that_a_program_imports():
+    script = """
+import importlib, pkgutil, sys
+for package in ("kernfit.capture", "kernfit.config", "kernfit.scaffold"):
+    for it in pkgutil.iter_modules(importlib.import_module(package).__path__):
+        for name in [name for name in sys.modules if name.startswith("kernfit.")]:
+            del sys.modules[name]
+        print(importlib.import_module(f"{package}.{it.name}").__name__)
+"""
+    assert "kernfit.capture.kinds" in python("-c", script).split()
+
+
+@pytest.mark.host
+def test_the_operations_are_attributes_that_import_torch_when_used():
+    script = """
+import sys, kernfit
+print("torch" in sys.modules, hasattr(kernfit, "op"))
+print(kernfit.ops.ssd.__name__, kernfit.nn.S4D.__name__, kernfit.compat.__name__)
+"""
+    assert python("-c", script) == "False False\nssd S4D kernfit.compat\n"
 
 
 @pytest.mark.parametrize("name", LAYERS)
