@@ -1,5 +1,6 @@
 """From the strides that calls had to an entry's `layout` and `strides`."""
 
+import functools
 import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -52,6 +53,59 @@ def common(a: Readings, b: Readings) -> Readings:
     return a | b | {fact: a[fact] & b[fact] for fact in a.keys() & b.keys()}
 
 
+def _suiting_all(family: Family, calls: Sequence[Facts], sizes: Sizes) -> Readings:
+    return functools.reduce(common, (readings(family, it, sizes) for it in calls), {})
+
+
+def is_padded(family: Family, calls: Sequence[Facts], sizes: Sizes) -> bool:
+    """Whether some stride of these calls may be one such as `T + 4`."""
+    seen = _suiting_all(family, calls, sizes)
+    return any(
+        _padded(tensor, dim, seen, calls, sizes)
+        for tensor in family.all(Input)
+        for dim in tensor.dims
+        if _fact(tensor, dim) in seen
+    )
+
+
+def _padded(
+    tensor: Input, dim: str, seen: Readings, calls: Sequence[Facts], sizes: Sizes
+) -> int:
+    """What a stride would grow by with an open size that it always exceeds alike, or 0.
+
+    No formula describes that, and at a single size it passes for a constant.
+    """
+    fact = _fact(tensor, dim)
+    for inner in tensor.dims:
+        if inner == dim or inner in sizes or _is_factor(tensor, inner, seen, calls):
+            continue
+        found = set()
+        for call in calls:
+            unit, stride = call.get(_fact(tensor, inner), 0), call.get(fact, 0)
+            if 0 < unit < stride:
+                step = unit * math.prod(
+                    call[it]
+                    for it in tensor.dims
+                    if unit < call.get(_fact(tensor, it), 0) < stride
+                )
+                found.add((step, stride - step * call[inner]))
+        if len(found) == 1 and min(only := found.pop()) > 0:
+            return only[0]
+    return 0
+
+
+def _is_factor(
+    tensor: Input, inner: str, seen: Readings, calls: Sequence[Facts]
+) -> bool:
+    """Of every stride outside it. Of one alone, it may be so by chance."""
+    return all(
+        any(isinstance(it, Product) and inner in it.sizes for it in seen[fact])
+        for call in calls
+        for fact in (_fact(tensor, dim) for dim in tensor.dims)
+        if 0 < call.get(_fact(tensor, inner), 0) < call.get(fact, 0)
+    )
+
+
 def arrangement(family: Family, call: Facts) -> dict[object, object]:
     """What is left of a layout without its numbers: the order, and what is broadcast."""
     found: dict[object, object] = {}
@@ -68,9 +122,7 @@ def memory_keys(
     family: Family, calls: Sequence[Facts], sizes: Sizes
 ) -> dict[tuple[str, ...], Any]:
     """The fewest keys that describe how the tensors of all these calls lie."""
-    seen: Readings = {}
-    for call in calls:
-        seen = common(seen, readings(family, call, sizes))
+    seen = _suiting_all(family, calls, sizes)
     given = [
         it
         for it in family.all(Input)
@@ -79,7 +131,7 @@ def memory_keys(
     chosen, keys = {}, dict[tuple[str, ...], Any]()
     for tensor in given:
         wanted = {
-            dim: _best(family, tensor, dim, seen, calls)
+            dim: _best(family, tensor, dim, seen, calls, sizes)
             for dim in tensor.dims
             if _fact(tensor, dim) in seen
         }
@@ -103,7 +155,12 @@ def memory_keys(
 
 
 def _best(
-    family: Family, tensor: Input, dim: str, seen: Readings, calls: Sequence[Facts]
+    family: Family,
+    tensor: Input,
+    dim: str,
+    seen: Readings,
+    calls: Sequence[Facts],
+    sizes: Sizes,
 ) -> Stride:
     """The formula for a stride, or if the calls leave that in doubt, a divisor."""
     fact = _fact(tensor, dim)
@@ -116,6 +173,9 @@ def _best(
     # A size that was 1 in every call is no evidence of a product.
     large = {it for it in tensor.dims if _fact(tensor, it) in seen}
     likely = [it for it in formulas if isinstance(it, int) or large >= set(it.sizes)]
+    if step := _padded(tensor, dim, seen, calls, sizes):
+        divisor = math.gcd(WIDEST, step, *values)
+        return MultipleOf(divisor) if divisor > 1 else None
     if len(likely) == 1:
         return likely[0]
     numbers = {it: it if isinstance(it, int) else it.n for it in likely}

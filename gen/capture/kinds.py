@@ -125,7 +125,14 @@ def _by_layout(
         exact = _gathered(
             group, lambda it: inferring.readings(family, it, sizes), shared, FEW
         )
-        yield from exact or [group]
+        padded: list[Call] = []
+        for part in exact or [group]:
+            if inferring.is_padded(family, [it.facts for it in part], sizes):
+                padded += part
+            else:
+                yield part
+        if padded:
+            yield padded
 
 
 def _gathered(

@@ -195,3 +195,20 @@ def views(draw):
 def test_any_calls_are_served_by_their_entries(pairs):
     calls = [facts("mul_sum", *it) for it in pairs]
     assert 1 <= len(entries("mul_sum", calls)) <= len(calls)
+
+
+def trimmed(T, length):
+    """As a padded convolution's result is cut back to its input's length."""
+    return facts("causal_conv1d", empty(2, 24, length)[..., :T].mT, empty(24, 4))
+
+
+@pytest.mark.parametrize("lengths", [[37], [12], [12, 28], [10, 21, 50], range(5, 30)])
+def test_a_stride_that_exceeds_the_length_stays_open(lengths):
+    seen, unseen = ([trimmed(T, T + 4) for T in it] for it in (lengths, [13, 1001]))
+    (entry,) = entries("causal_conv1d", seen, unseen)
+    assert entry["strides"]["x"].get("D", "dynamic") == "dynamic"
+
+
+def test_a_stride_that_outlasts_a_change_of_length_is_fixed():
+    (entry,) = entries("causal_conv1d", [trimmed(T, 101) for T in (10, 21)])
+    assert entry["strides"]["x"]["D"] == 101
