@@ -192,17 +192,20 @@ def verify(
 @app.command(context_settings={"allow_interspersed_args": False})
 def capture(
     script: Annotated[
-        Path, typer.Argument(metavar="SCRIPT", help="A Python script to run.")
+        Path, typer.Argument(metavar="SCRIPT", help="A Python script, or any command.")
     ],
     arguments: Annotated[
         list[str] | None,
         typer.Argument(metavar="[ARG]...", help="All that follows is the script's."),
     ] = None,
     config: ConfigPath = DEFAULT,
+    module: Annotated[
+        bool, typer.Option("-m", help="SCRIPT is a module, as for `python -m`.")
+    ] = False,
 ) -> None:
-    """Run a script, and add entries cut for the calls that it makes."""
+    """Run a script, a module or a command, and add entries cut for the calls that it makes."""
     clear_project(config)
-    raise typer.Exit(not capturing.capture(config, script, arguments or ()))
+    raise typer.Exit(not capturing.capture(config, script, arguments or (), module))
 
 
 @app.command()

@@ -24,6 +24,20 @@ def write_file(path: Path, data: bytes) -> None:
 
 
 @contextlib.contextmanager
+def editing(path: Path) -> Iterator[None]:
+    """Keep other runs from reading a file to change it, until this one has written it."""
+    from filelock import FileLock
+
+    path = path.resolve()
+    lock = path.with_name(f".{path.name}.lock")
+    with FileLock(lock):
+        try:
+            yield
+        finally:
+            lock.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
 def staging(parent: Path) -> Iterator[Path]:
     """A temporary folder in `parent`, for files named `<number>.new` or `<number>.old`."""
     parent.mkdir(parents=True, exist_ok=True)

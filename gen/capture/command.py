@@ -1,29 +1,34 @@
-"""`kernfit capture`: runs a script, and adds entries for the calls that it made."""
+"""`kernfit capture`: runs a program, and adds entries for the calls that it made."""
 
 import contextlib
 import json
 import os
 import signal
 import subprocess
-import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from kernfit.capture.kinds import Call, Kind, kinds_of
+from kernfit.capture.programs import Program, find_program
 from kernfit.config import appending
 from kernfit.config.reader import Config
 from kernfit.console import show, warn
 from kernfit.errors import UserError, quoted
+from kernfit.files import editing
 
 
-def capture(path: Path, script: Path, arguments: Sequence[str]) -> bool:
-    """Says whether the script ran to its end, and every call has an entry."""
-    if not script.exists():
-        raise UserError(f"{script}: no such script")
+def capture(
+    path: Path, script: Path, arguments: Sequence[str], module: bool = False
+) -> bool:
+    """Says whether the script ran to its end, and every call has an entry.
+
+    `script` may also name a command, or with `module` a module.
+    """
+    program = find_program(script, arguments, module)
     config = appending.current_config(path)  # a mistake there should not cost a run
     with tempfile.TemporaryDirectory(prefix="kernfit-capture-") as folder:
-        with _running(script, arguments, Path(folder)) as failure:
+        with _running(program, Path(folder)) as failure:
             kinds, complete = _kinds(config, _read_logs(Path(folder)))
             config, added = _add(path, kinds)
     for kind in added:
@@ -31,23 +36,24 @@ def capture(path: Path, script: Path, arguments: Sequence[str]) -> bool:
         show(f"added {kind.variants[0].label}{also}")
     if kinds:
         show(f"{path}: {len(added)} added, {len(kinds) - len(added)} there already")
-        show(f"After `kernfit gen`, use:\n    {_import_line(config, script)}")
+        show(f"After `kernfit gen`, use:\n    {_import_line(config, program.root)}")
     elif complete:
-        warn(f"{script} called no operation of kernfit.ops or a generated package")
+        warn(
+            f"{program.name} called no operation of kernfit.ops or a generated package"
+        )
     if failure:
-        warn(f"{script} {failure}; the calls until then are kept")
+        warn(f"{program.name} {failure}; the calls until then are kept")
     return complete and not failure
 
 
 @contextlib.contextmanager
-def _running(script: Path, arguments: Sequence[str], logs: Path) -> Iterator[str]:
+def _running(program: Program, logs: Path) -> Iterator[str]:
     """Runs the script and yields how it failed, if it did.
 
     Until the block ends, Ctrl-C and termination stop the script and not this process.
     """
     environment = os.environ | {"KERNFIT_CAPTURE": str(logs)}
     environment.pop("KERNFIT_STRICT", None)
-    command = [sys.executable, "--", str(script), *arguments]
     child: subprocess.Popen[bytes] | None = None
     received: list[int] = []
 
@@ -57,7 +63,13 @@ def _running(script: Path, arguments: Sequence[str], logs: Path) -> Iterator[str
             child.send_signal(number)
 
     with _handling(pass_on):
-        child = subprocess.Popen(command, env=environment)
+        try:
+            child = subprocess.Popen(program.command, env=environment)
+        except FileNotFoundError:
+            raise UserError(
+                f"{program.name}: the program that its #! line names is missing, "
+                "or that line ends as on Windows"
+            ) from None
         if received:
             child.send_signal(received[0])
         status = child.wait()
@@ -123,10 +135,11 @@ def _add(path: Path, kinds: Sequence[Kind]) -> tuple[Config, list[Kind]]:
     """The config is read again, as it may have been edited while the script ran."""
     new = list(kinds)
     try:
-        config = appending.current_config(path)
-        new = [it for it in kinds if not it.is_in(config)]
-        if new or not path.exists():
-            appending.append(path, [(it.source.name, it.table) for it in new])
+        with editing(path):
+            config = appending.current_config(path)
+            new = [it for it in kinds if not it.is_in(config)]
+            if new or not path.exists():
+                appending.append(path, [(it.source.name, it.table) for it in new])
     except (UserError, OSError):
         warn(f"{path} is unchanged; the entries for it follow")
         for kind in new:
@@ -135,8 +148,8 @@ def _add(path: Path, kinds: Sequence[Kind]) -> tuple[Config, list[Kind]]:
     return config, new
 
 
-def _import_line(config: Config, script: Path) -> str:
-    out, start = config.out.resolve(), script.resolve().parent
+def _import_line(config: Config, start: Path) -> str:
+    out = config.out.resolve()
     root = out.parent
     while (root / "__init__.py").is_file() and root not in (start, root.parent):
         root = root.parent

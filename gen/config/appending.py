@@ -23,6 +23,7 @@ STARTER = f"""\
 #   kernfit list --axes FAMILY    shows what a table can set
 
 format = {FORMAT}
+families = []  # those that have tables below, or all if none has
 out = "generated"  # the package's folder, below this file
 targets = ["sm_90"]  # what `kernfit verify --compile` compiles for
 """
@@ -79,7 +80,7 @@ def append(path: Path, entries: Sequence[tuple[str, Table]]) -> None:
 
 
 def _with_family(text: str, family: str, newline: str) -> str:
-    """The text with `families` extended, if it is set and leaves this one out."""
+    """The text with `families` extended, if it lists some and leaves this one out."""
     headers = [it.start() for it in re.finditer(r"(?<![^\r\n])[ \t]*\[", text)]
     for end in [*headers, len(text)]:
         try:
@@ -88,7 +89,8 @@ def _with_family(text: str, family: str, newline: str) -> str:
             continue  # that bracket was inside a value
         for key, value in settings.items():
             names = value if isinstance(value, list) else [value]
-            if word(key) == "families" and word(family) not in map(word, names):
+            listed = word(key) == "families" and names
+            if listed and word(family) not in map(word, names):
                 names.append(family)
                 if names is not value:
                     settings[key] = [str(it) for it in names]

@@ -104,7 +104,10 @@ def parse_config(text: str, path: Path) -> Config:
                 f"{count:,} variants are requested, and the limit is {MOST_VARIANTS:,}; "
                 f"shorten the lists of {largest.place.partition(': ')[2]}"
             )
-        wanted = _names(settings, "families", list(families), list(families))
+        if settings.get("families") == []:
+            wanted = [it.source.name for it in entries] or list(families)
+        else:
+            wanted = _names(settings, "families", list(families), list(families))
         targets = _names(settings, "targets", list(TARGETS), ["sm_90"])
         out = _out(settings.get("out", "generated"), path.parent)
     wanted = with_dependencies(wanted, families)

@@ -7,6 +7,7 @@ from pathlib import Path
 from kernfit.config import appending
 from kernfit.errors import UserError
 from kernfit.family.loading import check_name
+from kernfit.files import editing
 
 STARTER_FAMILY = Path(__file__).with_name("starter")
 FILES = ("family.py", "kernels.py.jinja", "reference.py")
@@ -33,7 +34,8 @@ def write_family(name: str, config: Path) -> Path:
     try:
         for file in FILES:
             shutil.copyfile(STARTER_FAMILY / file, folder / file)
-        appending.append(config, [(name, FIRST_ENTRY)])
+        with editing(config):
+            appending.append(config, [(name, FIRST_ENTRY)])
     except BaseException:
         shutil.rmtree(folder)
         raise

@@ -1,6 +1,9 @@
 """`init`, `new` and `capture` as commands, and what they do to a config."""
 
 import codecs
+import os
+import subprocess
+import sys
 import tomllib
 from pathlib import Path
 
@@ -105,6 +108,75 @@ def test_arguments_after_the_script_are_its_own():
     assert capture(body, *arguments, options=["--config", "sub/other.toml"]) == 0
     assert Path("sub/other.toml").read_text().endswith(ENTRY)
     assert not CONFIG.exists()
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["-m", "jobs.train"],
+        [sys.executable, "-u", "-m", "jobs.train"],
+        ["launch"],
+        ["./bin/launch"],
+        ["jobs/marked"],
+    ],
+    ids=["module", "python", "on the path", "by its path", "executable script"],
+)
+def test_a_module_or_any_command(words, monkeypatch, capsys):
+    body = f"{PRELUDE}\nassert sys.argv[1:] == ['-m', '--config', 'a b']; call()"
+    files = {
+        "jobs/train.py": body,
+        "jobs/marked": body,
+        "bin/launch": f'#!/bin/sh\nexec "{sys.executable}" -m jobs.train "$@"\n',
+    }
+    for name, text in files.items():
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).write_text(text)
+        Path(name).chmod(0o755)
+    Path("launch").mkdir()
+    monkeypatch.setenv("PATH", str(Path("bin").resolve()), prepend=os.pathsep)
+    assert kernfit("capture", *words, "-m", "--config", "a b") == 0
+    assert CONFIG.read_text().endswith(ENTRY)
+    assert "    from generated import ops" in capsys.readouterr().out
+
+
+def test_a_command_that_cannot_start_says_why(capsys):
+    Path("run").write_bytes(b"#!/bin/sh\r\ntrue\r\n")
+    Path("run").chmod(0o755)
+    assert kernfit("capture", "./run") == 2
+    assert "ends as on Windows" in capsys.readouterr().err
+
+
+def test_captures_that_end_together_keep_each_others_entries():
+    Path("ready").mkdir()
+    Path("script.py").write_text(f"""{PRELUDE}
+call(int(sys.argv[1])), call(9), open("ready/" + sys.argv[1], "w")
+for _ in range(6000):
+    if len(os.listdir("ready")) < 4:
+        time.sleep(0.01)
+""")
+    command = [sys.executable, "-m", "kernfit", "capture", "script.py"]
+    runs = [subprocess.Popen([*command, it]) for it in "2345"]
+    assert [it.wait() for it in runs] == [0] * 4
+    assert sorted(it["H"] for it in written()["solve_tril"]) == [2, 3, 4, 5, 9]
+    assert sorted(os.listdir()) == ["kernels.toml", "ready", "script.py"]
+
+
+def families():
+    return {it.folder.name for it in load_config(CONFIG).variants}
+
+
+def test_a_new_package_has_only_the_families_in_use():
+    assert kernfit("init") == 0
+    assert {"mul_sum", "ssd"} < families()
+    CONFIG.write_text(CONFIG.read_text() + "[[mul_sum]]\nterms = 2\n")
+    assert capture() == 0
+    assert families() == {"mul_sum", "solve_tril"}
+
+
+def test_a_config_that_lists_no_families_keeps_them_all():
+    CONFIG.write_text(USERS, "utf-8")
+    assert capture() == 0
+    assert "ssd" in families()
 
 
 @pytest.mark.parametrize(

@@ -130,7 +130,7 @@ def test_a_wrong_entry_is_named(tmp_path, line, cause):
         ('target = "sm_90"', "did you mean 'targets'?"),
         ('targets = ["sm_900"]', "did you mean 'sm_90'?"),
         ('families = ["solve_trill"]', "did you mean 'solve_tril'?"),
-        ("families = []", "the list is empty"),
+        ("targets = []", "the list is empty"),
         (ONLY + "[[solve_tril]]", "`families` leaves solve_tril out"),
         ("format = 2", "format is 2; this kernfit reads format 1"),
         ("mul_sum = 3", "expected [[mul_sum]] tables"),
