@@ -35,8 +35,6 @@ def built(folder):
 def new_family(name):
     """A project that holds only this family, which keeps it quick."""
     assert kernfit("new", name) == 0
-    path = Path("kernels.toml")
-    path.write_text(f'families = ["{name}"]\n{path.read_text()}')
 
 
 def test_the_documented_script_is_captured_and_then_runs_strictly(tmp_path, capsys):
