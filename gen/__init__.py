@@ -2,15 +2,17 @@
 
 import importlib
 import sys
-from types import ModuleType
+from typing import Any
 
 from kernfit import moved
 
 sys.meta_path.append(moved.Finder())
 
 
-def __getattr__(name: str) -> ModuleType:
+def __getattr__(name: str) -> Any:
     """These import torch, which generating must not."""
     if name in ("compat", "nn", "ops"):
         return importlib.import_module(f"{__name__}.{name}")
+    if name in ("accelerate", "restore"):
+        return getattr(importlib.import_module(f"{__name__}.kernels"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

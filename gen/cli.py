@@ -23,6 +23,7 @@ from kernfit.family.loading import load_families
 from kernfit.files import clear_project
 from kernfit.harness.jobs import find_jobs
 from kernfit.scaffold import command as scaffold
+from kernfit.scaffold.models import add_model
 from kernfit.tune import command as tuning
 from kernfit.verify import command as verifying
 
@@ -68,10 +69,32 @@ def options(version: Annotated[bool, Version] = False) -> None:
 
 
 @app.command()
-def init(config: ConfigPath = DEFAULT) -> None:
-    """Write a starter config, which requests nothing yet."""
-    scaffold.write_config(config)
-    show(f"wrote {config}; `kernfit capture SCRIPT` adds entries to it")
+def init(
+    config: ConfigPath = DEFAULT,
+    model: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME_OR_FOLDER",
+            help="Add the entries for this transformers model, from its config.json.",
+        ),
+    ] = None,
+    dtype: Annotated[
+        str | None,
+        typer.Option(
+            help="What --model runs in. [default: as its config says, or any]"
+        ),
+    ] = None,
+) -> None:
+    """Write a starter config, which requests nothing yet or all that a model needs."""
+    if model is not None:
+        added, wanted = add_model(config, model, dtype)
+        show(f"{config}: {added} entries added, {wanted - added} there already")
+        show("After `kernfit gen`, pass the model to your package's `accelerate`")
+    elif dtype is not None:
+        raise UserError("--dtype is given; expected --model too")
+    else:
+        scaffold.write_config(config)
+        show(f"wrote {config}; `kernfit capture SCRIPT` adds entries to it")
 
 
 @app.command()

@@ -57,20 +57,24 @@ def _inline(value: Any) -> Any:
     return value
 
 
-def append(path: Path, entries: Sequence[tuple[str, Table]]) -> None:
+def append(
+    path: Path, entries: Sequence[tuple[str, Table] | tuple[str, Table, str]]
+) -> None:
     """Write the config with these entries at its end, unless that would be invalid.
 
-    They are added as text, because tomlkit moves tables of one name together.
+    An entry's third part is a comment for above it. They are added as text, because
+    tomlkit moves tables of one name together.
     """
     text = current_text(path)
     newline = match[0] if (match := re.search(r"\r\n?|\n", text)) else "\n"
-    for family, table in entries:
+    for family, table, *comments in entries:
         text = _with_family(text, family, newline)
         # A lone [family] cannot stand beside [[family]], and means the same.
         text = re.sub(rf"(?m)^([ \t]*)(\[[ \t]*{family}[ \t]*\])", r"\1[\2]", text)
         if text and not text.endswith(("\r", "\n")):
             text += newline
-        text += f"\n{entry_text(family, table)}".replace("\n", newline)
+        above = "".join(f"# {it}\n" for it in comments if it)
+        text += f"\n{above}{entry_text(family, table)}".replace("\n", newline)
     parse_config(text, path)
     before = path.read_bytes() if path.exists() else b""
     if before.startswith(codecs.BOM_UTF16_BE):

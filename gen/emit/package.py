@@ -10,7 +10,7 @@ from pathlib import Path
 
 from kernfit.config.reader import Config
 from kernfit.config.records import measured_kernels, stale_warning, tuned_knobs
-from kernfit.emit.copies import family_files, runtime_files
+from kernfit.emit.copies import family_files, model_files, runtime_files
 from kernfit.emit.digests import kernels_digest
 from kernfit.emit.entry_point import SURFACE, missing_op
 from kernfit.emit.formatting import formatted
@@ -59,6 +59,7 @@ def build_package(config: Config, warnings: list[str]) -> dict[str, str]:
         jobs[f"{source.name}/table.py"] = partial(
             render_table, source, variants, modules
         )
+    files |= model_files(config)
     jobs["_samples.py"] = partial(render_samples, config)
     jobs |= _surface([it for it in config.variants if not it.is_backward])
     for path in sorted(files.keys() & jobs.keys()):

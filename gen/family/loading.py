@@ -33,6 +33,7 @@ from kernfit.templates._shared.arithmetic import ITEMSIZES
 
 BUILT_IN = Path(templates.__file__).parent
 SHARED = BUILT_IN / "_shared"
+MODELS = BUILT_IN / "_models"
 KERNELS = SHARED / "kernels"
 # Modules of every package, names in its `ops`, and top-level keys of a config.
 RESERVED = "compat nn ops explain force warmup families format out targets".split()

@@ -34,3 +34,13 @@ def tensor_guard(*tensors: torch.Tensor) -> Callable[..., bool]:
 
 def lazily_negated(tensor: torch.Tensor) -> torch.Tensor:
     return tensor._neg_view()
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Of its own, which only a call of it would run."""
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+    )

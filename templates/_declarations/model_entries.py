@@ -1,0 +1,134 @@
+"""The config entries for all the calls that `accelerate` makes for one layer.
+
+Weights' dtypes stay open: loaders and autocast keep some of them in fp32.
+"""
+
+from typing import Any
+
+from kernfit.spec import DYNAMIC
+from kernfit.templates._declarations.model_configs import Delta, Layer, Mamba, ShortConv
+
+Keys = dict[str, Any]  # a dot in a key is a dot in the TOML
+Entry = tuple[str, Keys, str]  # a family, its keys, and what it serves
+
+# The longest inputs need 64-bit offsets.
+ANY_LENGTH: Keys = {"packed": DYNAMIC, "backward": True, "index_bits": [32, 64]}
+ONE_TOKEN: Keys = {"T": 1, "in_place": True, "sample": [{"B": 1}, {"B": 64}]}
+UNFUSED = (
+    "Where the mixer does not fit: gradients along with a cache, hooks on its parts"
+)
+
+
+def entries(layer: Layer) -> list[Entry]:
+    match layer:
+        case Delta():
+            return _delta(layer)
+        case Mamba():
+            return _mamba(layer)
+        case ShortConv(D, W, bias):
+            keys = _convolution(D, W, bias, None)
+            return [
+                ("causal_conv1d", keys | _CONVOLVING, "Prefill and training"),
+                ("causal_conv1d", keys | ONE_TOKEN, "Decoding"),
+            ]
+
+
+def _open(axes: str) -> Keys:
+    return dict.fromkeys(axes.split(), DYNAMIC)
+
+
+def _slices(tensors: str, *sizes: int) -> Keys:
+    """Of one tensor, cut into runs of these sizes."""
+    if all(it % 8 == 0 for it in sizes):
+        return {f"layout.{it}": "strided" for it in tensors.split()}
+    settings = {"layout": DYNAMIC, "align": "any"}
+    return {f"{k}.{it}": v for k, v in settings.items() for it in tensors.split()}
+
+
+_CONVOLVING = ANY_LENGTH | _open("labelled initial_state in_place")
+_SCANNING = ANY_LENGTH | _open("initial_state final_state in_place")
+_MIXING = ANY_LENGTH | _open("in_place remembers")
+_WEIGHTS = _open("weight_dtype norm_dtype A_dtype bias_dtype")
+
+
+def _convolution(D: int, W: int, bias: bool, activation: str | None) -> Keys:
+    keys = {"D": D, "W": W, "history": W, "has_bias": bias, **_open("weight_dtype")}
+    return keys | ({"activation": activation} if activation else {})
+
+
+def _delta(it: Delta) -> list[Entry]:
+    heads = {
+        "H": it.H,
+        "HV": it.HV,
+        "K": it.K,
+        "V": it.V,
+        "per_channel": it.per_channel,
+    }
+    heads |= {} if it.per_channel else {"align.g": "any"}
+    gate = {"activation": "sigmoid" if it.per_channel else "silu"}
+    mixer = heads | gate | _WEIGHTS | {"W": it.W, "history": it.W}
+    mixer["beta_activation"] = "twice_sigmoid" if it.doubled else "sigmoid"
+    channels = 2 * it.H * it.K + it.HV * it.V
+    rule = heads | {"l2norm": True} | _slices("q k v", it.K, it.V)
+    norm = gate | _open("weight_dtype") | {"width": it.V, "backward": True}
+    return [
+        ("gated_delta_mixer", mixer | _MIXING, "Prefill and training"),
+        ("gated_delta_mixer", mixer | ONE_TOKEN | {"remembers": True}, "Decoding"),
+        (
+            "causal_conv1d",
+            _convolution(channels, it.W, False, "silu") | _CONVOLVING,
+            UNFUSED,
+        ),
+        ("gated_delta_rule", rule | _SCANNING, ""),
+        ("gated_rms_norm", norm | {"index_bits": [32, 64]}, ""),
+    ]
+
+
+def _mamba(it: Mamba) -> list[Entry]:
+    inner, keys = it.heads * it.P, 2 * it.groups * it.N
+    # Releases of transformers differ on whether the norm has the scan's groups.
+    groups = DYNAMIC if it.groups > 1 else 1
+    projected = inner // it.groups, keys, it.heads
+    heads = {
+        "H": it.groups,
+        "HV": it.heads,
+        "K": it.N,
+        "V": it.P,
+        **_open("skip_dtype"),
+    }
+    heads |= {"layout.dt": DYNAMIC, "layout.skip": "per_head", "layout.pool": "v_first"}
+    mixer = heads | _WEIGHTS | _slices("qkv z", *projected)
+    mixer |= {"W": it.W, "history": it.W, "has_conv_bias": it.conv_bias}
+    mixer |= {"norm_groups": groups, "gate_first": it.gate_first}
+    convolution = _convolution(inner + keys, it.W, it.conv_bias, "silu")
+    convolution |= _slices("x", *projected)
+    scan = heads | _open("bias_dtype") | _slices("q k v", it.N, it.P)
+    scan |= dict.fromkeys(["dt_softplus", "has_dt_bias", "has_skip"], True)
+    if not it.normed:
+        scan |= {"has_z": True} | _slices("z", it.P, *projected)
+    scanning = _SCANNING | {"labelled": DYNAMIC, "layout.initial": "v_first"}
+    norm = {"groups": groups, "gate_first": it.gate_first, **_open("weight_dtype")}
+    norm |= _slices("z", *projected) | {"backward": True, "index_bits": [32, 64]}
+    separate: list[Entry] = [
+        ("causal_conv1d", convolution | _CONVOLVING, f"{UNFUSED}, padding"),
+        ("ssd", scan | scanning, ""),
+    ]
+    if it.normed:
+        return [
+            ("ssd_mixer", mixer | _MIXING | _open("labelled"), "Prefill and training"),
+            ("ssd_mixer", mixer | ONE_TOKEN | {"remembers": True}, "Decoding"),
+            *separate,
+            ("gated_rms_norm", norm, ""),
+        ]
+    return [
+        ("causal_conv1d", separate[0][1], "Prefill and training"),
+        separate[1],
+        ("causal_conv1d", convolution | ONE_TOKEN, "Decoding"),
+        ("ssd", scan | ONE_TOKEN, ""),
+        (
+            "ssd_mixer",
+            {"T": 1},
+            "Never called without a norm, but `accelerate` imports them",
+        ),
+        ("gated_rms_norm", {"width": inner}, ""),
+    ]

@@ -1,0 +1,1 @@
+"""The layers of other libraries' models, on this package's operations."""

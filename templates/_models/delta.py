@@ -1,0 +1,148 @@
+"""The delta-rule layers of Qwen3-Next, Qwen3.5, OLMo Hybrid and Kimi Linear."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import softplus
+
+from ..causal_conv1d.op import causal_conv1d
+from ..gated_delta_mixer.op import gated_delta_mixer
+from ..gated_delta_rule.op import gated_delta_rule
+from ..gated_rms_norm.op import gated_rms_norm
+from .calls import Call
+from .parts import beyond_kernels, is_plain, taps
+
+
+class Projected(NamedTuple):
+    """The mixer's arguments. Without `A_log`, `a` is the decay's logarithm already."""
+
+    qkv: Tensor
+    z: Tensor
+    a: Tensor
+    b: Tensor
+    A_log: Tensor | None
+    dt_bias: Tensor | None
+    key_heads: int
+    norm: Any
+    out: Any
+    doubled: bool = False
+
+
+def _qwen3_5(layer: Any, x: Tensor) -> Projected:
+    qkv = layer.in_proj_qkv(x)
+    z = layer.in_proj_z(x).unflatten(2, (-1, layer.head_v_dim))
+    b, a = layer.in_proj_b(x), layer.in_proj_a(x)
+    rest = layer.A_log, layer.dt_bias, layer.num_k_heads, layer.norm, layer.out_proj
+    return Projected(qkv, z, a, b, *rest)
+
+
+def _qwen3_next(layer: Any, x: Tensor) -> Projected:
+    """Its projections lie head by head, so they are copied into the mixer's order."""
+    q, k, v, z, b, a = layer.fix_query_key_value_ordering(
+        layer.in_proj_qkvz(x), layer.in_proj_ba(x)
+    )
+    qkv = torch.cat([it.flatten(2) for it in (q, k, v)], 2)
+    rest = layer.A_log, layer.dt_bias, layer.num_k_heads, layer.norm, layer.out_proj
+    return Projected(qkv, z.contiguous(), a.contiguous(), b.contiguous(), *rest)
+
+
+def _joined(layer: Any, x: Tensor) -> Tensor:
+    return torch.cat([layer.q_proj(x), layer.k_proj(x), layer.v_proj(x)], 2)
+
+
+def _olmo(layer: Any, x: Tensor) -> Projected:
+    qkv, b, a = _joined(layer, x), layer.b_proj(x), layer.a_proj(x)
+    z = layer.g_proj(x).unflatten(2, (-1, layer.head_v_dim))
+    rest = layer.A_log, layer.dt_bias, layer.num_k_heads, layer.o_norm, layer.o_proj
+    return Projected(qkv, z, a, b, *rest, layer.allow_neg_eigval)
+
+
+def _kimi(layer: Any, x: Tensor) -> Projected:
+    qkv, gate, heads = _joined(layer, x), layer.forget_gate, (-1, layer.head_dim)
+    A_log = dt_bias = None
+    if is_plain(gate):
+        a = gate.f_b_proj(gate.f_a_proj(x)).unflatten(2, heads)
+        A_log, dt_bias = gate.A_log.view(-1), gate.dt_bias.view(heads)
+    else:
+        a = gate(x)
+    b, z = layer.b_proj(x), layer.g_b_proj(layer.g_a_proj(x)).unflatten(2, heads)
+    rest = layer.num_heads, layer.o_norm, layer.o_proj
+    return Projected(qkv, z, a, b, A_log, dt_bias, *rest)
+
+
+PROJECTIONS: dict[str, Callable[[Any, Tensor], Projected]] = {
+    "Qwen3_5GatedDeltaNet": _qwen3_5,
+    "Qwen3_5MoeGatedDeltaNet": _qwen3_5,
+    "Qwen3NextGatedDeltaNet": _qwen3_next,
+    "OlmoHybridGatedDeltaNet": _olmo,
+    "KimiLinearDeltaAttention": _kimi,
+}
+
+
+def objection(layer: Any) -> str | None:
+    K, V = (getattr(layer, f"head_{it}_dim", None) or layer.head_dim for it in "kv")
+    if layer.conv1d.bias is not None:
+        return "its convolution has a bias"
+    return beyond_kernels(layer.conv_kernel_size, K, V, layer.activation)
+
+
+def methods(stock: type) -> dict[str, Any]:
+    project = PROJECTIONS[stock.__name__]
+
+    def forward(
+        self: Any,
+        hidden_states: Tensor,
+        cache: Any = None,
+        attention_mask: Tensor | None = None,
+        **kwargs: Any,
+    ) -> Tensor:
+        call = Call(self, hidden_states, cache, attention_mask, kwargs, labelled=False)
+        it = project(self, call.x)
+        fusable = call.fusable and it.A_log is not None and is_plain(it.norm)
+        y = (_fused if fusable else _separate)(call, it, taps(self.conv1d)[0])
+        return it.out(call.in_rows(y.flatten(2)))
+
+    return {"forward": forward}
+
+
+def _state_shape(it: Projected) -> tuple[int, int, int]:
+    heads, V = it.z.shape[2:]
+    return heads, (it.qkv.shape[2] - heads * V) // (2 * it.key_heads), V
+
+
+def _fused(call: Call, it: Projected, weight: Tensor) -> Tensor:
+    assert it.A_log is not None and it.dt_bias is not None
+    return gated_delta_mixer(
+        *(it.qkv, it.z, it.a, it.b, weight, it.A_log, it.dt_bias, it.norm.weight),
+        key_heads=it.key_heads,
+        eps=it.norm.variance_epsilon,
+        activation=it.norm.activation,
+        beta_activation="twice_sigmoid" if it.doubled else "sigmoid",
+        **call.states(it.qkv, weight.shape[1], _state_shape(it)),
+    )
+
+
+def _rule(*arguments: Any, **keywords: Any) -> tuple[Tensor, Tensor | None]:
+    return gated_delta_rule(*arguments[:-1], l2norm=True, **keywords)
+
+
+def _separate(call: Call, it: Projected, weight: Tensor) -> Tensor:
+    convolution = functools.partial(causal_conv1d, weight=weight, activation="silu")
+    heads, K, V = shape = _state_shape(it)
+    mixed = call.convolve(convolution, it.qkv, weight.shape[1])
+    q, k, v = mixed.split([it.key_heads * K, it.key_heads * K, heads * V], 2)
+    q, k, v = q.unflatten(2, (-1, K)), k.unflatten(2, (-1, K)), v.unflatten(2, (-1, V))
+    g, beta = it.a, it.b.sigmoid()
+    if it.A_log is not None:
+        rate = it.A_log.float().exp()
+        g = -(rate[:, None] if g.ndim == 4 else rate) * softplus(g.float() + it.dt_bias)
+    o = call.scan(_rule, [q, k, v, g, beta * 2 if it.doubled else beta], shape)
+    norm = it.norm
+    if not is_plain(norm):
+        return norm(o.view(-1, V), it.z.view(-1, V)).view(o.shape)
+    return gated_rms_norm(
+        o, it.z, norm.weight, eps=norm.variance_epsilon, activation=norm.activation
+    )

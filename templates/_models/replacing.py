@@ -1,0 +1,168 @@
+"""`accelerate` and `restore`.
+
+A layer gets a subclass of its class, under the same name. So other models keep theirs, and
+copies, replicas and whatever finds layers by class or by name work as before.
+"""
+
+import functools
+import importlib
+import importlib.util
+import inspect
+import logging
+import re
+import sys
+from collections import Counter
+from types import MethodType, ModuleType
+from typing import Any, TypeVar
+
+from torch import nn
+
+from .known import DROPS_BOUNDS, RELEASES, SERVED_BY, STOCK
+from .relaying import relayed
+
+Model = TypeVar("Model", bound=nn.Module)
+
+_log = logging.getLogger("kernfit")
+
+
+class NotUnderstood(Exception):
+    """Why a layer is left alone."""
+
+
+def accelerate(model: Model) -> Model:
+    """Run this model's recurrent layers on these kernels. Changes it in place, and returns it.
+
+    Layers that are not understood are left alone, and named in a warning. Raises ValueError
+    if that leaves none.
+    """
+    replaced, left = Counter[str](), Counter[str]()
+    for layer in _layers(model):
+        stock = _stock(layer)
+        try:
+            if _is_recurrent(layer, stock):
+                _check(layer, stock)
+                _become(layer, _accelerated(stock))
+                replaced[stock.__name__] += 1
+        except NotUnderstood as reason:
+            left[f"{stock.__name__} ({reason})"] += 1
+    name, alone = type(model).__name__, f"; left alone {_listed(left)}" * bool(left)
+    if not replaced:
+        raise ValueError(f"{name} has no layer that kernfit can accelerate{alone}")
+    for module in filter(_drops_bounds, _layers(model)):
+        _become(module, _accelerated(_stock(module)))
+    level = logging.WARNING if left else logging.INFO
+    _log.log(level, "%s: accelerated %s%s", name, _listed(replaced), alone)
+    return model
+
+
+def restore(model: Model) -> Model:
+    """Undo `accelerate`, in place. Returns the model."""
+    layers = [it for it in _layers(model) if hasattr(type(it), STOCK)]
+    for layer in layers:
+        if _stock(layer) is type(layer):
+            raise ValueError(
+                f"{type(layer).__name__} got another class after `accelerate`, as from "
+                "`fully_shard`; expected `restore` before that"
+            )
+    for layer in layers:
+        _become(layer, _stock(layer))
+    return model
+
+
+def _layers(model: object) -> list[nn.Module]:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model is {type(model).__name__}; expected a torch.nn.Module")
+    return list(model.modules())
+
+
+def _listed(counts: Counter[str]) -> str:
+    return ", ".join(f"{count} {name}" for name, count in counts.items())
+
+
+def _path(cls: type) -> str:
+    return f"{cls.__module__}.{cls.__qualname__}"
+
+
+def _stock(layer: nn.Module) -> type:
+    cls = type(layer)
+    return vars(cls).get(STOCK, cls)
+
+
+def _known(cls: type) -> type | None:
+    return next((it for it in cls.__mro__ if _path(it) in SERVED_BY), None)
+
+
+def _is_recurrent(layer: nn.Module, stock: type) -> bool:
+    """An unknown layer is told by its convolution or by its library, to be named."""
+    convolves = any(name == "conv1d" for name, _ in layer.named_children())
+    return bool(_known(stock)) or convolves or stock.__module__.startswith("fla.layers")
+
+
+def _release(library: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", sys.modules[library].__version__)[:2]))
+
+
+def _drops_bounds(module: nn.Module) -> bool:
+    child, last = DROPS_BOUNDS.get(_path(_stock(module)), (None, ()))
+    return child is not None and _release("transformers") <= last
+
+
+def _module_for(known: type) -> ModuleType:
+    name = f"{__package__}.{SERVED_BY[_path(known)]}"
+    if importlib.util.find_spec(name) is None:
+        raise NotUnderstood(
+            "this package lacks its families: see `kernfit init --model`"
+        )
+    return importlib.import_module(name)
+
+
+def _check(layer: nn.Module, stock: type) -> None:
+    known = _known(stock)
+    if known is None:
+        raise NotUnderstood(f"{stock.__module__} is not known")
+    library = known.__module__.partition(".")[0]
+    version, (first, last) = sys.modules[library].__version__, RELEASES[library]
+    if not first <= _release(library) <= last:
+        span = " to ".join(dict.fromkeys(f"{a}.{b}" for a, b in (first, last)))
+        raise NotUnderstood(f"{library} is {version}; known: {span}")
+    if _is_patched(layer, stock, known):
+        raise NotUnderstood("its forward has been replaced")
+    if reason := _module_for(known).objection(layer):
+        raise NotUnderstood(reason)
+
+
+def _is_patched(layer: nn.Module, stock: Any, known: type) -> bool:
+    """In its class or in itself. Hooks for `device_map` keep the method that they wrap."""
+    scope = getattr(inspect.unwrap(stock.forward), "__globals__", {})
+    own = vars(layer).get("_old_forward", layer.forward)
+    return (
+        scope.get("__name__") != known.__module__
+        or getattr(own, "__func__", None) is not type(layer).forward
+    )
+
+
+@functools.cache
+def _accelerated(stock: type) -> type:
+    if known := _known(stock):
+        methods = _module_for(known).methods(known)
+    else:
+        methods = relayed(stock, DROPS_BOUNDS[_path(stock)][0])
+    members = {STOCK: stock, "__module__": stock.__module__, "__reduce_ex__": _reduce}
+    return type(stock.__name__, (stock,), members | methods)
+
+
+def _become(layer: nn.Module, cls: Any) -> None:
+    before: Any = type(layer)
+    layer.__class__ = cls
+    for name in ("forward", "_old_forward"):
+        if getattr(vars(layer).get(name), "__func__", None) is before.forward:
+            setattr(layer, name, MethodType(cls.forward, layer))
+
+
+def _reduce(layer: nn.Module, _: int) -> tuple[Any, ...]:
+    """Pickle cannot find a class that is made at run time."""
+    return _blank, (_stock(layer),), layer.__getstate__()
+
+
+def _blank(stock: type) -> Any:
+    return object.__new__(_accelerated(stock))

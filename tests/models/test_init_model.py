@@ -1,0 +1,200 @@
+"""`kernfit init --model`."""
+
+import json
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from conftest import DEVICE
+from generating import kernfit, python
+from tiny_models import ARCHITECTURES, assert_near, cached, config_of, stock, tokens
+
+from kernfit import accelerate
+from kernfit.config.reader import load_config
+from kernfit.harness.loading import load_package
+from kernfit.kernels._shared.dispatch.dispatcher import Dispatcher
+from kernfit.templates._declarations import model_configs
+from kernfit.templates._shared.assumptions import broken
+
+CONFIG = Path("kernels.toml")
+
+
+@pytest.fixture(autouse=True)
+def project(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def initialized(values, *options):
+    Path("config.json").write_text(json.dumps(values))
+    return kernfit("init", "--model", ".", *options)
+
+
+def use_in_every_way(model):
+    for batch, length in ((1, 1), (2, 5)):
+        ids = tokens(batch, length)
+        mask = torch.ones_like(ids).tril(length - 2) if length > 1 else None
+        for cache in (True, False):
+            model.train()(ids, labels=ids, use_cache=cache).loss.backward()
+        model(ids, labels=ids, attention_mask=mask, use_cache=False).loss.backward()
+        for mode in (torch.no_grad, torch.enable_grad):
+            with mode():
+                cache = cached(model.eval()(ids, attention_mask=mask, use_cache=True))
+                model(ids[:, :1], use_cache=True, **cache)
+                model(ids, use_cache=True, **cache)
+    labels = torch.tensor([[0, 0, 1, 1, 1]], device=DEVICE).int()
+    offsets = torch.tensor([0, 2, 5], device=DEVICE).int()
+    for bounds in ({"seq_idx": labels}, {"seq_idx": labels, "cu_seq_lens_q": offsets}):
+        model.train()(ids[:1], labels=ids[:1], **bounds).loss.backward()
+
+
+def unserved(model, config, monkeypatch):
+    """The calls that no specialized variant of the config takes. No kernel runs."""
+    variants, missed = {it.name: them for it, them in config.variants.items()}, []
+
+    def noting(self, tensors, options):
+        call = self.inspect(self.readable(tensors), options)
+        faults = [
+            list(broken(it.assumptions, call.facts)) for it in variants[self.name]
+        ]
+        if all(faults[:-1]):
+            missed.append((self.name, faults[:-1]))
+        zeros = tensors[0].new_zeros
+        return [
+            it and zeros(it.shape, dtype=it.dtype) for it in call.results
+        ], call.facts
+
+    monkeypatch.setattr(Dispatcher, "__call__", noting)
+    use_in_every_way(accelerate(model))
+    return missed
+
+
+ODD = dict(linear_key_head_dim=5, linear_value_head_dim=6, linear_conv_kernel_dim=3)
+EVEN = dict(num_heads=8, head_dim=8)
+
+
+@pytest.mark.parametrize(
+    "name, changes",
+    [*((it, {}) for it in ARCHITECTURES), ("qwen3_next", ODD), ("mamba2", EVEN)],
+)
+def test_no_call_of_the_model_is_left_to_a_generic_variant(name, changes, monkeypatch):
+    config_of(name, dtype="bfloat16", **changes).save_pretrained("model")
+    assert kernfit("init", "--model", "model").status == 0
+    config = load_config(CONFIG)
+    assert not config.warnings
+    assert unserved(stock(name, **changes).bfloat16(), config, monkeypatch) == []
+
+
+def test_the_generated_package_runs_the_model_strictly(monkeypatch):
+    config_of("lfm2").save_pretrained("model")
+    assert kernfit("init", "--model", "model/config.json").status == 0
+    assert kernfit("gen").status == 0
+    folders = {it.name for it in Path("generated").glob("[!_]*/")}
+    assert folders == {"causal_conv1d", "causal_conv1d_backward", "compat"}
+
+    monkeypatch.setenv("KERNFIT_STRICT", "1")
+    package = sys.modules[load_package(Path("generated")).name]
+    model = package.accelerate(stock("lfm2"))
+    assert_near(model(tokens(2, 7)).logits, stock("lfm2")(tokens(2, 7)).logits)
+    use_in_every_way(model)
+    with pytest.raises(
+        ValueError, match="Mamba2Mixer .this package lacks its families"
+    ):
+        package.accelerate(stock("mamba2"))
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_a_key_that_is_left_out_has_transformers_default(name):
+    cls = getattr(transformers, ARCHITECTURES[name][0])
+    full = cls().to_dict()
+    full.pop("layer_types", None)
+    bare = model_configs.read({"model_type": cls.model_type})
+    assert bare[0] == model_configs.read(full)[0]
+
+
+def test_configs_as_their_makers_publish_them():
+    def layer(**values):
+        return model_configs.read(values)
+
+    text = {
+        "model_type": "qwen3_5_text",
+        "linear_num_value_heads": 48,
+        "dtype": "bfloat16",
+    }
+    assert layer(model_type="qwen3_5", text_config=text) == (
+        model_configs.Delta(16, 48, 128, 128, 4),
+        "bfloat16",
+    )
+    own = {"head_dim": 64, "num_heads": 8, "short_conv_kernel_size": 3}
+    assert layer(
+        model_type="kimi_linear", linear_attn_config=own, torch_dtype="float16"
+    ) == (
+        model_configs.Delta(8, 8, 64, 64, 3, per_channel=True),
+        "float16",
+    )
+    nemotron = dict(mamba_n_groups=4, mamba_d_conv=2, hybrid_override_pattern="M-*")
+    assert layer(model_type="nemotron_h", **nemotron)[0] == model_configs.Mamba(
+        4, 128, 128, 64, 2, True
+    )
+
+
+def test_an_existing_config_is_extended_once():
+    CONFIG.write_text("# mine\n[[mul_sum]]\ncols = 8\n")
+    lfm2 = {"model_type": "lfm2", "dtype": "float32"}
+    assert "2 entries added" in initialized(lfm2, "--dtype", "bf16").out
+    text = CONFIG.read_text()
+    assert text.startswith("# mine\n[[mul_sum]]\ncols = 8\n")
+    assert {it["dtype"] for it in tomllib.loads(text)["causal_conv1d"]} == {"bfloat16"}
+    assert "0 entries added, 2 there" in initialized(lfm2, "--dtype", "bf16").out
+    assert CONFIG.read_text() == text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_json_as_an_editor_saves_it(encoding):
+    text = '{\r\n"model_type": "mamba2", "time_step_limit": [0.0, Infinity]}'
+    Path("config.json").write_text(text, encoding)
+    assert kernfit("init", "--model", ".").status == 0
+    assert tomllib.loads(CONFIG.read_text())["ssd_mixer"][0]["HV"] == 128
+
+
+@pytest.mark.parametrize(
+    "values, message",
+    [
+        ({"model_type": "llama"}, "a 'llama' model has no layer that kernfit knows"),
+        (
+            {"model_type": "granitemoehybrid", "layer_types": ["attention"]},
+            "this granitemoehybrid model has no recurrent layer",
+        ),
+        ({"d_model": 768}, "there is no model_type"),
+        ([], "holds []; expected an object"),
+        ({"model_type": "mamba2", "head_dim": "64"}, "head_dim is '64'; expected a"),
+        ({"model_type": "mamba2", "state_size": 512}, "256"),
+        ({"model_type": "lfm2", "dtype": "int8"}, "dtype: 'int8'"),
+    ],
+)
+def test_a_model_that_is_not_ours_gets_a_message_and_no_config(values, message):
+    outcome = initialized(values)
+    assert outcome.status == 2 and message in outcome.err
+    assert [it.name for it in Path().iterdir()] == ["config.json"]
+
+
+def test_a_name_is_looked_up_on_the_hub(monkeypatch):
+    def download(name, file):
+        if (name, file) != ("maker/model", "config.json"):
+            raise OSError("404 Client Error.\nRepository Not Found")
+        return "fetched.json"
+
+    Path("fetched.json").write_text('{"model_type": "lfm2"}')
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    outcome = kernfit("init", "--model", "maker/modle")
+    assert outcome.status == 2 and not CONFIG.exists()
+    assert "no folder here, and Hugging Face gave no config.json: 404" in outcome.err
+    assert kernfit("init", "--model", "maker/model").status == 0
+
+
+def test_neither_torch_nor_transformers_is_imported():
+    Path("config.json").write_text('{"model_type": "qwen3_next"}')
+    script = "import sys, kernfit.cli as c; c.init(model='.'); print(*sys.modules)"
+    assert not {"torch", "triton", "transformers"} & set(python("-c", script).split())

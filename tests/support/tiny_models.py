@@ -1,0 +1,146 @@
+"""Tiny random models of each architecture, and transformers' own PyTorch path for them."""
+
+import copy
+import functools
+import inspect
+import sys
+
+import torch
+import transformers
+from conftest import DEVICE
+
+import kernfit
+
+VOCABULARY = 50
+COMMON = dict(vocab_size=VOCABULARY, hidden_size=32, num_hidden_layers=2)
+COMMON |= dict(pad_token_id=0, bos_token_id=1, eos_token_id=None)
+# A head whose output nearly cancels is not blown up by its norm, with its rounding errors.
+COMMON |= dict(rms_norm_eps=1e-2, layer_norm_epsilon=1e-2)
+ATTENTION = dict(num_attention_heads=2, num_key_value_heads=2, intermediate_size=32)
+HYBRID = ATTENTION | dict(layer_types=["linear_attention", "full_attention"])
+DELTA = HYBRID | dict(linear_num_key_heads=1, linear_num_value_heads=2)
+DELTA |= dict(linear_key_head_dim=16, linear_value_head_dim=24)
+EXPERTS = dict(num_experts=2, num_experts_per_tok=2, moe_intermediate_size=16)
+QWEN_MOE = DELTA | EXPERTS | dict(head_dim=16, shared_expert_intermediate_size=16)
+MAMBA = dict(mamba_n_heads=2, mamba_d_head=32, mamba_d_state=16, mamba_n_groups=2)
+MAMBA |= dict(mamba_chunk_size=8)
+FALCON = ATTENTION | MAMBA | dict(mamba_d_ssm=64, num_hidden_layers=1)
+FALCON |= dict(ssm_in_multiplier=0.7, ssm_multipliers=[0.9, 1.1, 0.8, 1.2, 0.6])
+
+ARCHITECTURES = {
+    "qwen3_5": ("Qwen3_5TextConfig", DELTA | dict(head_dim=16)),
+    "qwen3_5_moe": ("Qwen3_5MoeTextConfig", QWEN_MOE),
+    "qwen3_next": ("Qwen3NextConfig", QWEN_MOE | dict(linear_num_key_heads=2)),
+    "olmo_hybrid": ("OlmoHybridConfig", DELTA),
+    "kimi_linear": (
+        "KimiLinearConfig",
+        HYBRID
+        | dict(linear_head_dim=16, linear_num_heads=2, mlp_layer_types=["dense"] * 2)
+        | dict(kv_lora_rank=8, qk_rope_head_dim=8, qk_nope_head_dim=8, v_head_dim=8),
+    ),
+    "mamba2": (
+        "Mamba2Config",
+        dict(num_heads=2, head_dim=32, state_size=16, n_groups=2, chunk_size=8)
+        | dict(num_hidden_layers=1, time_step_limit=(0.0, 0.5)),
+    ),
+    "nemotron_h": (
+        "NemotronHConfig",
+        ATTENTION
+        | dict(layers_block_type=["linear_attention", "full_attention"], head_dim=16)
+        | dict(mamba_num_heads=2, mamba_head_dim=16, ssm_state_size=16, n_groups=2)
+        | dict(chunk_size=8),
+    ),
+    "granitemoehybrid": (
+        "GraniteMoeHybridConfig",
+        HYBRID
+        | MAMBA
+        | dict(mamba_n_groups=1, mamba_conv_bias=False, mamba_proj_bias=True)
+        | dict(num_local_experts=0, shared_intermediate_size=16),
+    ),
+    "falcon_h1": ("FalconH1Config", FALCON | dict(mamba_rms_norm=True)),
+    "falcon_h1_no_norm": ("FalconH1Config", FALCON | dict(mamba_rms_norm=False)),
+    "lfm2": (
+        "Lfm2Config",
+        ATTENTION | dict(layer_types=["conv", "full_attention"], conv_bias=True),
+    ),
+}
+KINDS = ["qwen3_5", "mamba2", "lfm2"]  # one for each module that serves them
+
+
+def config_of(name, **changes):
+    cls, settings = ARCHITECTURES[name]
+    return getattr(transformers, cls)(**copy.deepcopy(COMMON | settings | changes))
+
+
+def stock(name, **changes):
+    """With weights large and uneven enough for each to matter."""
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config_of(name, **changes))
+    for key, it in model.named_parameters():
+        if "norm" in key or key.endswith(".D"):
+            it.data.uniform_(0.5, 1.5)
+        elif key.endswith("A_log"):
+            it.data.uniform_(-3, 0)
+        else:
+            it.data.normal_(0, 0.2 if it.ndim == 2 else 0.5)
+    use_pytorch_path(type(model).__module__)
+    return model.to(DEVICE).eval()
+
+
+@functools.cache
+def use_pytorch_path(module):
+    """transformers binds other libraries' kernels if they are installed."""
+    scope = vars(sys.modules[module])
+    for name, it in list(scope.items()):
+        if inspect.isfunction(it) and any(
+            word in name for word in ("delta", "conv1d", "mamba2_")
+        ):
+            scope[name] = inspect.unwrap(it)
+
+
+def pair(name, **changes):
+    model = stock(name, **changes)
+    return model, kernfit.accelerate(copy.deepcopy(model))
+
+
+def tokens(*shape, seed=1):
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randint(2, VOCABULARY, shape, generator=generator).to(DEVICE)
+
+
+def recurrent_layer(model):
+    ours = [it for it in model.modules() if hasattr(type(it), "_kernfit_stock")]
+    return next(it for it in ours if hasattr(it, "layer_idx"))
+
+
+def cached(output):
+    """A model's cache, as the keyword that takes it back."""
+    (name,) = (
+        it for it in ("cache", "cache_params", "past_key_values") if it in output.keys()
+    )
+    return {name: output[name]}
+
+
+def cache_contents(output):
+    (cache,) = cached(output).values()
+    layer = cache.layers[0]
+    held = {"conv": layer.conv_states[0], "recurrent": layer.recurrent_states[0]}
+    held["count"] = getattr(layer, "cumulative_length_linear", None)
+    return {name: it for name, it in held.items() if it is not None}
+
+
+def gradients(model, loss):
+    named = {name: it for name, it in model.named_parameters() if it.requires_grad}
+    found = torch.autograd.grad(loss, list(named.values()), allow_unused=True)
+    return {name: it for name, it in zip(named, found, strict=True) if it is not None}
+
+
+def assert_near(got, wanted, tolerance=1e-4):
+    """As a relative 2-norm error. Tensors, or dicts of them."""
+    if not isinstance(wanted, dict):
+        got, wanted = {"": got}, {"": wanted}
+    assert wanted and got.keys() == wanted.keys()
+    for name, it in wanted.items():
+        assert (got[name].shape, got[name].dtype) == (it.shape, it.dtype), name
+        error = (got[name].double() - it.double()).norm()
+        assert error <= tolerance * it.double().norm(), name
