@@ -28,8 +28,10 @@ OTHERS := $(filter-out $(CHUNKED),$(patsubst templates/%/family.py,%,$(wildcard 
 NEWEST_TRITON := 3.9.0
 NEWEST := .venv/triton-$(NEWEST_TRITON)
 ON_NEWEST := PYTHONPATH="$(CURDIR)/$(NEWEST)"
+OLDEST_TRANSFORMERS := 5.17.0
+OLDEST := .venv/transformers-$(OLDEST_TRANSFORMERS)
 
-.PHONY: help gen check test test-quick test-gpu test-newest lint compile bench setup gpu
+.PHONY: help gen check test test-quick test-gpu test-newest test-oldest lint compile bench setup gpu
 .NOTPARALLEL:
 
 help:  ## List the targets
@@ -56,6 +58,10 @@ test-newest: $(DEV) $(NEWEST)/triton  ## A shorter run on the newest supported T
 		tests/families/test_cases.py
 	$(ON_NEWEST) $(KERNFIT) verify mul_sum
 	$(ON_NEWEST) $(KERNFIT) verify --compile-only --target sm_90 --every 12 --cases 40 --once $(OTHERS) gated_delta_rule
+
+test-oldest: $(DEV) $(OLDEST)/transformers  ## The models' tests on the oldest supported transformers
+	PYTHONPATH="$(CURDIR)/$(OLDEST)" $(PYTEST) -p no:huggingface_hub \
+		$(patsubst %,tests/models/test_%.py,architectures surroundings init_model)
 
 lint: $(DEV)  ## ruff and black on everything; mypy and import-linter on the source
 	$(PYTHON) -m ruff check .
@@ -90,3 +96,7 @@ gpu: $(DEV)
 
 $(NEWEST)/triton:
 	$(PYTHON) -m pip install --quiet --no-deps --target $(NEWEST) triton==$(NEWEST_TRITON)
+
+$(OLDEST)/transformers:
+	$(PYTHON) -m pip install --quiet --no-warn-conflicts --target $(OLDEST) 'huggingface_hub<2'
+	$(PYTHON) -m pip install --quiet --no-deps --target $(OLDEST) transformers==$(OLDEST_TRANSFORMERS)

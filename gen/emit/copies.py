@@ -25,7 +25,7 @@ def runtime_files() -> dict[str, str]:
 def model_files(config: Config) -> dict[str, str]:
     """`accelerate`, with the kinds of layer whose families the package has."""
     held = {"_shared", *(it.name for it in config.variants)}
-    files = {}
+    files: dict[str, str] = {}
     for root in ("__init__", "replacing", *sorted(set(SERVED_BY.values()))):
         modules, needs = _with_siblings(root)
         if needs <= held:

@@ -19,7 +19,7 @@ DTYPES = ("bfloat16", "float16", "float32")
 def add_model(path: Path, model: str, dtype: str | None) -> tuple[int, int]:
     """Add what the config lacks, starting one if need be. Counts those, and all."""
     with at("--dtype"):
-        chosen = dtype and choice(dtype, DTYPES)
+        chosen: object = dtype and choice(dtype, DTYPES)
     file = _find(model)
     with at(str(file) if os.path.exists(os.path.expanduser(model)) else model):
         layer, stated = model_configs.read(_load(file))

@@ -57,7 +57,7 @@ def _convolution(D: int, W: int, bias: bool, activation: str | None) -> Keys:
 
 
 def _delta(it: Delta) -> list[Entry]:
-    heads = {
+    heads: Keys = {
         "H": it.H,
         "HV": it.HV,
         "K": it.K,

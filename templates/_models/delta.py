@@ -136,7 +136,7 @@ def _separate(call: Call, it: Projected, weight: Tensor) -> Tensor:
     q, k, v = mixed.split([it.key_heads * K, it.key_heads * K, heads * V], 2)
     q, k, v = q.unflatten(2, (-1, K)), k.unflatten(2, (-1, K)), v.unflatten(2, (-1, V))
     g, beta = it.a, it.b.sigmoid()
-    if it.A_log is not None:
+    if it.A_log is not None and it.dt_bias is not None:
         rate = it.A_log.float().exp()
         g = -(rate[:, None] if g.ndim == 4 else rate) * softplus(g.float() + it.dt_bias)
     o = call.scan(_rule, [q, k, v, g, beta * 2 if it.doubled else beta], shape)

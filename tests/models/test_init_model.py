@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from conftest import DEVICE
+from conftest import DEVICE, ROOT
 from generating import kernfit, python
 from tiny_models import ARCHITECTURES, assert_near, cached, config_of, stock, tokens
 
@@ -85,6 +85,25 @@ def test_no_call_of_the_model_is_left_to_a_generic_variant(name, changes, monkey
     config = load_config(CONFIG)
     assert not config.warnings
     assert unserved(stock(name, **changes).bfloat16(), config, monkeypatch) == []
+
+
+HEADS_OF_128 = dict(linear_key_head_dim=128, linear_value_head_dim=128)
+
+
+@pytest.mark.parametrize(
+    "name, changes",
+    [
+        ("qwen3_5", HEADS_OF_128),
+        ("qwen3_next", HEADS_OF_128),
+        ("kimi_linear", dict(linear_head_dim=128)),
+        ("mamba2", dict(hidden_size=256, num_heads=8, head_dim=64, state_size=128)),
+    ],
+)
+def test_the_built_in_mixers_are_cut_for_published_heads(name, changes, monkeypatch):
+    model = stock(name, **changes).bfloat16()
+    missed = unserved(model, load_config(ROOT / "kernels.toml"), monkeypatch)
+    # Only `seq_idx` without `cu_seq_lens_q` is left to Mamba's generic mixer.
+    assert not [it for it in missed if "mixer" in it[0] and "labelled" not in str(it)]
 
 
 def test_the_generated_package_runs_the_model_strictly(monkeypatch):

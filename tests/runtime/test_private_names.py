@@ -69,6 +69,16 @@ def test_a_cuda_function_is_there(name):
         assert f"def {name}(" in stubs.read_text()
 
 
+@pytest.mark.parametrize(
+    "kind", ["forward", "forward_pre", "full_backward", "full_backward_pre"]
+)
+def test_each_kind_of_hook_is_seen(kind):
+    module = torch.nn.Identity()
+    assert not private_torch.has_hooks(module)
+    getattr(module, f"register_{kind}_hook")(print)
+    assert private_torch.has_hooks(module)
+
+
 def test_the_bound_names_follow_torch():
     assert private_torch.dual_level() < 0 and not private_torch.any_autocast()
     with forward_ad.dual_level(), torch.autocast("cpu"):
