@@ -25,13 +25,13 @@ SAMPLED_TARGETS := sm_80 sm_89 sm_100 gfx942
 # These share their kernels, which are slow to compile: each is compiled for one call.
 CHUNKED := gated_delta_rule gated_attention ssd gated_delta_mixer ssd_mixer
 OTHERS := $(filter-out $(CHUNKED),$(patsubst templates/%/family.py,%,$(wildcard templates/*/family.py)))
+OTHER_TRITONS := 3.7.1 3.8.0
 NEWEST_TRITON := 3.9.0
-NEWEST := .venv/triton-$(NEWEST_TRITON)
-ON_NEWEST := PYTHONPATH="$(CURDIR)/$(NEWEST)"
+ON = PYTHONPATH="$(CURDIR)/.venv/triton-$(1)"
 OLDEST_TRANSFORMERS := 5.17.0
 OLDEST := .venv/transformers-$(OLDEST_TRANSFORMERS)
 
-.PHONY: help gen check test test-quick test-gpu test-newest test-oldest lint compile bench setup gpu
+.PHONY: help gen check test test-quick test-gpu test-newest test-tritons test-oldest lint compile bench setup gpu
 .NOTPARALLEL:
 
 help:  ## List the targets
@@ -52,12 +52,18 @@ test-quick: $(DEV)  ## The tests that take a minute together
 test-gpu: gpu  ## Run the tests on a GPU, and fail without one
 	$(PYTEST) $(ARGS)
 
-test-newest: $(DEV) $(NEWEST)/triton  ## A shorter run on the newest supported Triton
-	$(ON_NEWEST) $(PYTHON) -c 'import triton; assert triton.__version__ == "$(NEWEST_TRITON)"'
-	$(ON_NEWEST) $(PYTEST) tests/runtime/test_private_names.py tests/runtime/test_interpreter.py \
-		tests/families/test_cases.py
-	$(ON_NEWEST) $(KERNFIT) verify mul_sum
-	$(ON_NEWEST) $(KERNFIT) verify --compile-only --target sm_90 --every 12 --cases 40 --once $(OTHERS) gated_delta_rule
+test-newest: test-triton-$(NEWEST_TRITON)  ## A shorter run on the newest supported Triton
+	$(call ON,$(NEWEST_TRITON)) $(PYTEST) tests/families/test_cases.py
+	$(call ON,$(NEWEST_TRITON)) $(KERNFIT) verify mul_sum
+	$(call ON,$(NEWEST_TRITON)) $(KERNFIT) verify --compile-only --target sm_90 --every 12 --cases 40 --once $(OTHERS) gated_delta_rule
+
+test-tritons: $(OTHER_TRITONS:%=test-triton-%)  ## A sample on each Triton in between
+
+# Our use of its private names, the mixers interpreted, and a few kernels compiled and launched.
+test-triton-%: $(DEV) .venv/triton-%/triton
+	$(call ON,$*) $(PYTHON) -c 'import triton; assert triton.__version__ == "$*"'
+	$(call ON,$*) $(PYTEST) $(patsubst %,tests/runtime/test_%.py,private_names interpreter launchers) \
+		tests/models/test_architectures.py::test_logits_and_gradients
 
 test-oldest: $(DEV) $(OLDEST)/transformers  ## The models' tests on the oldest supported transformers
 	PYTHONPATH="$(CURDIR)/$(OLDEST)" $(PYTEST) -p no:huggingface_hub \
@@ -94,8 +100,9 @@ gpu: $(DEV)
 	python3 tools/environment.py $*
 	@touch $@
 
-$(NEWEST)/triton:
-	$(PYTHON) -m pip install --quiet --no-deps --target $(NEWEST) triton==$(NEWEST_TRITON)
+.PRECIOUS: .venv/triton-%/triton
+.venv/triton-%/triton:
+	$(PYTHON) -m pip install --quiet --no-deps --target .venv/triton-$* triton==$*
 
 $(OLDEST)/transformers:
 	$(PYTHON) -m pip install --quiet --no-warn-conflicts --target $(OLDEST) 'huggingface_hub<2'

@@ -226,6 +226,8 @@ class Family:
     `tolerance` maps a result's dtype to its relative error. `relaxed` maps conditions
     under which a caller gives up that promise to the error allowed then. `peripheral`
     names axes that decide little: checks try each of their values, but not in pairs.
+    Each of `independent` names sizes along which a call can be cut into separate calls,
+    all in the same proportion, as in `"H HV"`. DTensors stay sharded along those.
     """
 
     doc: str
@@ -233,6 +235,7 @@ class Family:
     tolerance: Mapping[str, float]
     relaxed: Mapping[str, float] = field(default_factory=dict)
     peripheral: Sequence[str] = ()
+    independent: Sequence[str] = ()
 
     def all(self, kind: type[T]) -> list[T]:
         return [item for item in self.declarations if isinstance(item, kind)]

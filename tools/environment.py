@@ -14,6 +14,7 @@ ROOT = Path(__file__).resolve().parent.parent
 VENV = ROOT / ".venv"
 PYTHON = VENV / "bin" / "python"
 TORCH, TRITON = "torch==2.13.0", "triton==3.6.0"
+AMD_DRIVER = Path("/dev/kfd")
 RUN_TIME = ("numpy", "torch", "triton")
 
 # Prints the installed versions as pins, or fails if kernfit cannot use them.
@@ -78,17 +79,30 @@ def borrow_packages() -> None:
     print(f"Using the torch and Triton of {sys.executable}")
 
 
-def has_gpu() -> bool:
-    tool = shutil.which("nvidia-smi")
+def succeeds(name: str, *arguments: str) -> bool:
+    tool = shutil.which(name)
     return bool(
-        tool and not subprocess.run([tool, "-L"], capture_output=True).returncode
+        tool and not subprocess.run([tool, *arguments], capture_output=True).returncode
     )
+
+
+def has_gpu() -> bool:
+    return succeeds("nvidia-smi", "-L")
+
+
+def has_amd_gpu() -> bool:
+    return AMD_DRIVER.exists() or succeeds("amd-smi", "list")
 
 
 def set_up_extra(extra: str) -> None:
     if ask(PYTHON, PROBE) is None:
         if ask(sys.executable, PROBE):
             borrow_packages()
+        elif has_amd_gpu() and not has_gpu():
+            sys.exit(
+                "error: this machine has an AMD card, which PyPI's torch cannot use; "
+                f"install ROCm's torch, 2.11 or later, with {PYTHON} -m pip, and retry"
+            )
         else:
             # One at a time: a CUDA build of torch pins the Triton that it was built
             # with, which a GPU keeps.

@@ -21,4 +21,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
+      # The default build of torch is 3 GB of CUDA. `make` uses these if it finds them.
+      - run: pip install torch==2.13.0 --index-url https://download.pytorch.org/whl/cpu
+      - run: pip install triton==3.6.0 numpy
       - run: .ci/run

@@ -56,6 +56,7 @@ def render_table(
         "offsets": {it.name: it.into for it in family.all(Offsets)},
         "slots": {it.name: it.into for it in family.all(Slots)},
         "states": [it.name for it in family.all(State)],
+        "independent": [it.split() for it in family.independent],
     }
     signature += "".join(f"{key}={it}," for key, it in meanings.items() if it)
     kinds = {

@@ -164,6 +164,11 @@ def _backward(family: Family, gradients: Backward) -> Family:
 def _check(family: Family, path: Path) -> None:
     for stray in set(family.peripheral) - family.axes.keys():
         raise UserError(f"{path}: peripheral names {stray!r}, which is no axis")
+    if isinstance(family.independent, str):
+        raise UserError(f"{path}: independent is text; expected a list, such as ['B']")
+    dims = {dim for it in family.all(Tensor) for dim in it.dims}
+    for stray in sorted(set(" ".join(family.independent).split()) - dims):
+        raise UserError(f"{path}: independent names {stray!r}, which no tensor has")
     names = [it.name for it in family.declarations if hasattr(it, "name")]
     for name in names:
         if names.count(name) > 1:

@@ -19,8 +19,10 @@ from typing import Any, Self, TypeVar
 
 from kernfit.errors import UserError
 from kernfit.processes import end_with_parent
+from kernfit.templates._shared import supported
 
 Job = TypeVar("Job")
+TRUE = ("1", "true", "on", "y", "yes")  # as Triton reads its variables
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,8 @@ def _serve(pipe: Connection, interpret: bool) -> None:
 
 class _Worker:
     def __init__(self, interpret: bool) -> None:
+        if problem := supported.missing():
+            raise UserError(problem)
         context = multiprocessing.get_context("spawn")
         self.pipe, theirs = context.Pipe()
         self.process = context.Process(
@@ -131,7 +135,7 @@ class Pool:
 
 
 def has_gpu() -> bool:
-    if os.environ.get("TRITON_INTERPRET", "0").lower() in ("1", "true", "on"):
+    if os.environ.get("TRITON_INTERPRET", "0").lower() in TRUE:
         return False
     import torch
 

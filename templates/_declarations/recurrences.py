@@ -23,6 +23,8 @@ RELAXED = {
     "dtype == bfloat16": 1e-2,
     "precision == 'tf32'": 4e-3,
 }
+BATCH = "B sequences pool_rows"
+INDEPENDENT = [BATCH, "H HV"]
 
 
 def always(flags: str) -> list[Declaration]:

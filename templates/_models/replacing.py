@@ -9,7 +9,6 @@ import importlib
 import importlib.util
 import inspect
 import logging
-import re
 import sys
 from collections import Counter
 from types import MethodType, ModuleType
@@ -17,6 +16,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
+from .._shared.supported import dotted, release
 from .known import DROPS_BOUNDS, RELEASES, SERVED_BY, STOCK
 from .relaying import relayed
 
@@ -98,13 +98,11 @@ def _is_recurrent(layer: nn.Module, stock: type) -> bool:
     return bool(_known(stock)) or convolves or stock.__module__.startswith("fla.layers")
 
 
-def _release(library: str) -> tuple[int, ...]:
-    return tuple(map(int, re.findall(r"\d+", sys.modules[library].__version__)[:2]))
-
-
 def _drops_bounds(module: nn.Module) -> bool:
     child, last = DROPS_BOUNDS.get(_path(_stock(module)), (None, ()))
-    return child is not None and _release("transformers") <= last
+    return (
+        child is not None and release(sys.modules["transformers"].__version__) <= last
+    )
 
 
 def _module_for(known: type) -> ModuleType:
@@ -122,8 +120,8 @@ def _check(layer: nn.Module, stock: type) -> None:
         raise NotUnderstood(f"{stock.__module__} is not known")
     library = known.__module__.partition(".")[0]
     version, (first, last) = sys.modules[library].__version__, RELEASES[library]
-    if not first <= _release(library) <= last:
-        span = " to ".join(dict.fromkeys(f"{a}.{b}" for a, b in (first, last)))
+    if not first <= release(version) <= last:
+        span = " to ".join(dict.fromkeys(map(dotted, (first, last))))
         raise NotUnderstood(f"{library} is {version}; known: {span}")
     if _is_patched(layer, stock, known):
         raise NotUnderstood("its forward has been replaced")

@@ -31,6 +31,24 @@ def resolved(
     ]
 
 
+def mergeable(tensor: torch.Tensor, end: int) -> torch.Tensor:
+    """The tensor, or a copy if no one stride steps through its dimensions before `end`.
+
+    A `reshape` and back would do as much, but ties `torch.export` to one length.
+    """
+    dims = list(zip(tensor.shape, tensor.stride(), strict=True))[:end]
+    steps = [(size, stride) for size, stride in dims if size != 1]
+    for (_, outer), (size, inner) in zip(steps, steps[1:], strict=False):
+        if outer != size * inner:
+            return tensor.contiguous()
+    return tensor
+
+
+def is_sharded(tensor: object) -> bool:
+    """Whether it is a DTensor, whose module may not have been imported."""
+    return isinstance(tensor, torch.Tensor) and hasattr(tensor, "device_mesh")
+
+
 def check_states(signature: Signature, tensors: Tensors) -> None:
     """Raise unless kernels can write each element of each state where it lies."""
     for index in signature.places(signature.states):

@@ -5,15 +5,17 @@ from typing import Any
 
 import torch
 
-from .checks import resolved
+from .checks import is_sharded, resolved
 from .dispatch.dispatcher import Dispatcher
 from .dispatch.steering import STEERING
 from .launch.launcher import Results
-from .private_torch import any_autocast, dual_level
+from .private_torch import any_autocast, dual_level, jit_tracing, wraps
 from .pytorch.gradients import Backward, Differentiated
 from .pytorch.library import CustomOps
 from .pytorch.states import InPlace
 from .signature import Arguments, Tensors
+
+PLAIN = frozenset([torch.Tensor, torch.nn.Parameter, type(None)])
 
 
 class Operation:
@@ -45,17 +47,18 @@ class Operation:
 
     def __call__(self, tensors: Tensors, options: tuple[Any, ...]) -> Results:
         """The declared outputs in order, with None for those that the call lacks."""
+        if torch.compiler.is_compiling():
+            return self._dispatched(tensors, options)
+        if jit_tracing():
+            raise RuntimeError(
+                f"torch.jit.trace cannot record {self.forward.name}; use torch.export"
+            )
+        if not PLAIN.issuperset(map(type, tensors)) and any(map(wraps, tensors)):
+            return self._dispatched(tensors, options)
         in_place = False
         for index in self._stateful:
             if tensors[index] is not None:
                 in_place = True
-        if torch.compiler.is_compiling():
-            tensors = self.readable(tensors)
-            if in_place:
-                if _wants_gradients(tensors):
-                    self.in_place.refuse_gradients(tensors)
-                return self.in_place.compiled(tensors, options)
-            return self.custom_ops(tensors, options, _wants_gradients(tensors))
         steering = STEERING.get()
         if steering is not None and steering.intercept is not None:
             return steering.intercept(
@@ -71,6 +74,19 @@ class Operation:
         if in_place:
             return self.in_place.eager(tensors, options)
         return self.forward(tensors, (options, False))[0]
+
+    def _dispatched(self, tensors: Tensors, options: tuple[Any, ...]) -> Results:
+        """Through PyTorch's dispatcher, where compilers and tensor subclasses see it."""
+        if any(is_sharded(it) for it in tensors):
+            from .pytorch.sharding import on_shards  # which is slow to import
+
+            return on_shards(self, self.forward, tensors, options)
+        tensors = self.readable(tensors)
+        if any(tensors[it] is not None for it in self._stateful):
+            if _wants_gradients(tensors):
+                self.in_place.refuse_gradients(tensors)
+            return self.in_place.compiled(tensors, options)
+        return self.custom_ops(tensors, options, _wants_gradients(tensors))
 
     def readable(self, tensors: Tensors) -> Tensors:
         signature = self.forward.signature

@@ -1,6 +1,6 @@
 """Every private name of torch that kernfit uses.
 
-Each call pays for the first four, so they are bound here and not wrapped.
+Each call pays for the first five, so they are bound here and not wrapped.
 """
 
 import functools
@@ -22,6 +22,7 @@ current_stream: Callable[[int], int] = getattr(
     torch._C, "_cuda_getCurrentRawStream", _public_stream
 )
 any_autocast: Callable[[], bool] = torch._C._is_any_autocast_enabled
+jit_tracing: Callable[[], bool] = torch._C._is_tracing
 # Negative outside `forward_ad.dual_level`.
 dual_level: Callable[[], int] = functools.partial(getattr, forward_ad, "_current_level")
 
@@ -30,6 +31,14 @@ def tensor_guard(*tensors: torch.Tensor) -> Callable[..., bool]:
     """A check, in C++, that other tensors differ from these in their addresses alone."""
     guards = torch._C._dynamo.guards.TensorGuards
     return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+def wraps(tensor: object) -> bool:
+    """Whether a subclass handles its operations, so that its address may mean nothing."""
+    python = torch._C.DispatchKey.Python
+    return isinstance(tensor, torch.Tensor) and torch._C._dispatch_keys(tensor).has(
+        python
+    )
 
 
 def lazily_negated(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""Every private name of Triton that kernfit uses, tested on Triton 3.6 and 3.9."""
+"""Every private name of Triton that kernfit uses, tested on Triton 3.6 to 3.9."""
 
 import functools
 import pkgutil
@@ -29,8 +29,8 @@ def interpreting() -> bool:
 
 def profiled() -> Any:
     """True while a profiler has set hooks, which only Triton's slow path calls."""
-    hook = _RUNTIME.launch_enter_hook
-    return getattr(hook, "calls", hook)
+    enter, leave = _RUNTIME.launch_enter_hook, _RUNTIME.launch_exit_hook
+    return getattr(enter, "calls", enter) or getattr(leave, "calls", leave)
 
 
 def cuobjdump() -> str:
@@ -65,7 +65,7 @@ def make_caches(kernel: Any, device: int) -> None:
 def compile_for(target: Any, kernel: Any, arguments: Any, **options: Any) -> Any:
     """`arguments` is a launch's specialization. The target need not be present."""
     signature, constants, attributes = {}, {}, {}
-    for index, (name, (kind, value)) in enumerate(
+    for index, (name, (kind, value, *narrow)) in enumerate(
         zip(kernel.arg_names, arguments, strict=True)
     ):
         signature[name] = kind
@@ -73,6 +73,8 @@ def compile_for(target: Any, kernel: Any, arguments: Any, **options: Any) -> Any
             constants[name] = value
         elif value > 1:
             attributes[index,] = [["tt.divisibility", value]]
+        if narrow and triton.knobs.amd.use_buffer_ops:
+            attributes.setdefault((index,), []).append(["tt.pointer_range", 32])
     return triton.compile(
         ASTSource(kernel, signature, constants, attributes), target, options
     )

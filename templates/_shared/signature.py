@@ -71,6 +71,7 @@ class Signature:
     offsets: Mapping[str, str] = field(default_factory=dict)  # each into a size
     slots: Mapping[str, str] = field(default_factory=dict)  # likewise
     states: Sequence[str] = ()  # the inputs that are changed in place
+    independent: Sequence[Sequence[str]] = ()  # sizes that are cut together
 
     def places(self, names: Sequence[str]) -> list[int]:
         """Where these are among the inputs."""

@@ -50,6 +50,7 @@ WINDOW = [
 
 FAMILY = Family(
     doc="y[t] = activation(bias + sum(weight[w] * x[t - W + 1 + w])) + residual[t]",
+    independent=["B sequences pool_rows", "D"],
     tolerance={"float32": 1e-5, "float16": 1e-3, "bfloat16": 4e-3},
     declarations=[
         Dtype("dtype", "of x, the residual and the result"),

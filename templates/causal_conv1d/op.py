@@ -1,9 +1,12 @@
 """The entry point of `causal_conv1d`."""
 
+from typing import Any
+
 from torch import Tensor
 
 from .._shared.checks import flag
 from .._shared.operation import Operation, autocast
+from .._shared.pytorch.relay import check_parallel, entering, own_start
 from .._shared.recurrences import pool_size
 from .._shared.signature import Arguments
 
@@ -21,6 +24,7 @@ def causal_conv1d(
     slots: Tensor | None = None,
     cu_seqlens: Tensor | None = None,
     seq_idx: Tensor | None = None,
+    process_group: Any = None,
 ) -> tuple[Tensor, Tensor | None]:
     """A causal convolution of each channel of `x`, `[B, T, D]`, with `weight`, `[D, W]`.
 
@@ -29,14 +33,40 @@ def causal_conv1d(
 
     `state` is read like `initial_state`, and then overwritten. With `slots` it is a pool,
     of which sequence `i` uses row `slots[i]`; a slot outside it is padding.
+
+    With `process_group`, its ranks hold a sequence's stretches in order.
     """
     x, residual = autocast(x, residual)
+    if process_group is not None:
+        check_parallel(process_group, state=state, slots=slots, seq_idx=seq_idx)
+        initial_state = _entering(x, weight, initial_state, cu_seqlens, process_group)
     y, final = OPERATION(
         (x, weight, bias, residual, initial_state, cu_seqlens, seq_idx, state, slots),
         (activation, output_final_state),
     )
     assert y is not None
     return y, final
+
+
+def _entering(
+    x: Tensor, weight: Tensor, initial: Any, cu_seqlens: Tensor | None, group: Any
+) -> Tensor:
+    """A stretch shorter than the state only shifts it: the map is what becomes of an identity."""
+
+    def final_state(x: Tensor, weight: Tensor, initial: Tensor | None) -> Any:
+        tensors = x, weight.detach(), None, None, initial, cu_seqlens, None, None, None
+        return OPERATION(tensors, (None, True))[1]
+
+    start = own_start(initial, group)
+    if cu_seqlens is None:
+        x = x[:, -(weight if start is None else start).shape[-1] :]
+    total = final_state(x, weight, start)
+    sequences, _, n = total.shape
+    identity = total.new_ones(n).diag().repeat(sequences, 1, 1)
+    zeros = x.new_zeros(*x.shape[:2], n), weight.new_zeros(n, weight.shape[1])
+    shift = final_state(*zeros, identity)
+    turned = None if start is None else start.mT
+    return entering(turned, total.mT, shift.mT, group, mixes=True).mT
 
 
 def describe(

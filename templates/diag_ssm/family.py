@@ -97,6 +97,7 @@ KNOBS = [
 
 FAMILY = Family(
     doc="x[t] = A * x[t - 1] + B * u[t];  y[t] = Re(sum(C * x[t])) + D * u[t]",
+    independent=["batch pool_rows", "H"],
     tolerance={"float32": 1e-4, "complex64": 1e-4, "float16": 1e-3, "bfloat16": 1e-2},
     relaxed={"precision == 'tf32'": 4e-3},
     declarations=[

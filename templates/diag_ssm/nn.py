@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._shared.layers import count
+from .._shared.layers import assign, blank, count
 from .op import diag_ssm
 
 __all__ = ["S4D"]
@@ -50,12 +50,15 @@ class S4D(nn.Module):
     @torch.no_grad()
     def reset_parameters(self) -> None:
         """Mode `n` starts at `-0.5 + i * pi * n`; steps are uniform in their log."""
-        self.log_dt.uniform_(math.log(STEPS[0]), math.log(STEPS[1]))
-        self.log_A_real.fill_(math.log(0.5))
         modes = torch.arange(self.d_state // 2, device=self.A_imag.device)
-        self.A_imag.copy_(math.pi * modes.float())
-        self.C.normal_(std=0.5**0.5)
-        self.D.normal_()
+        assign(
+            self,
+            log_dt=blank(self.log_dt).uniform_(math.log(STEPS[0]), math.log(STEPS[1])),
+            log_A_real=blank(self.log_A_real).fill_(math.log(0.5)),
+            A_imag=blank(self.A_imag).copy_(math.pi * modes.float()),
+            C=blank(self.C).normal_(std=0.5**0.5),
+            D=blank(self.D).normal_(),
+        )
 
     def discretize(self) -> Coefficients:
         """`diag_ssm`'s `A`, `B`, `C` and `D` by zero-order hold, in fp32.

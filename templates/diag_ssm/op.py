@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .._shared.checks import flag
 from .._shared.operation import Operation
+from .._shared.pytorch.relay import check_parallel, entering, own_start
 from .._shared.signature import Arguments, Tensors
 
 REAL = (torch.float32, torch.float16, torch.bfloat16)
@@ -24,6 +25,7 @@ def diag_ssm(
     precision: str = "split",
     state: Tensor | None = None,
     slots: Tensor | None = None,
+    process_group: Any = None,
 ) -> Any:
     """`x[t] = A * x[t - 1] + B * u[t]` and `y[t] = Re(sum(C * x[t])) + D * u[t]`.
 
@@ -32,7 +34,23 @@ def diag_ssm(
 
     `state` is read like `initial_state`, and then overwritten. With `slots` it is a pool,
     of which sequence `i` uses row `slots[i]`; a slot outside it is padding.
+
+    With `process_group`, its ranks hold a sequence's stretches in order.
     """
+    if process_group is not None:
+        check_parallel(process_group, state=state, slots=slots)
+
+        def final_state(u: Tensor, initial: Tensor | None) -> Any:
+            return OPERATION(
+                (u, A, B, C, None, initial, None, None), (True, precision)
+            )[1]
+
+        start = own_start(initial_state, process_group)
+        total = final_state(u, start)
+        # All of a batch has the same map.
+        ones = total.new_ones(A.shape)
+        decay = final_state(u.new_zeros(len(A), u.shape[-1]), ones)
+        initial_state = entering(start, total, decay, process_group)
     y, final = OPERATION(
         (u, A, B, C, D, initial_state, state, slots), (output_final_state, precision)
     )

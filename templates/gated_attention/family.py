@@ -5,6 +5,7 @@ from kernfit.templates._declarations import recurrences, tiling
 
 FAMILY = Family(
     doc="S *= exp(g);  S += outer(k, v);  o = scale * q @ S",
+    independent=recurrences.INDEPENDENT,
     tolerance=recurrences.TOLERANCE,
     relaxed=recurrences.RELAXED,
     peripheral="g_dtype offsets".split(),

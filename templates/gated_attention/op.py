@@ -1,9 +1,12 @@
 """The entry point of `gated_attention`."""
 
+from typing import Any
+
 from torch import Tensor
 
 from .._shared.checks import flag
 from .._shared.operation import Operation, autocast
+from .._shared.pytorch.relay import check_parallel, entering_heads
 from .._shared.recurrences import pool_size, scaled, with_channels
 from .._shared.signature import Arguments
 
@@ -21,6 +24,7 @@ def gated_attention(
     slots: Tensor | None = None,
     cu_seqlens: Tensor | None = None,
     precision: str | None = None,
+    process_group: Any = None,
 ) -> tuple[Tensor, Tensor | None]:
     """`S *= exp(g); S += outer(k, v); o = scale * q @ S`.
 
@@ -29,7 +33,19 @@ def gated_attention(
 
     `state` is read like `initial_state`, and then overwritten. With `slots` it is a pool,
     of which sequence `i` uses row `slots[i]`; a slot outside it is padding.
+
+    With `process_group`, its ranks hold a sequence's stretches in order.
     """
+    if process_group is not None:
+        check_parallel(process_group, state=state, slots=slots)
+        same: dict[str, Any] = {"cu_seqlens": cu_seqlens, "precision": precision}
+
+        def final_state(v: Tensor, initial: Tensor | None) -> Any:
+            return gated_attention(
+                q, k, v, g, initial_state=initial, output_final_state=True, **same
+            )[1]
+
+        initial_state = entering_heads(final_state, v, initial_state, process_group)
     if isinstance(g, Tensor) and g.ndim == 1 and isinstance(q, Tensor):
         g = g.expand(*q.shape[:2], -1)
     o, final = OPERATION(

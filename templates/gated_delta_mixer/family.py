@@ -33,6 +33,7 @@ def members(
 
 FAMILY = Family(
     doc="convolution, SiLU, L2 norms, gates, delta rule and gated norm",
+    independent=[recurrences.BATCH],
     tolerance=recurrences.TOLERANCE,
     relaxed=recurrences.RELAXED,
     peripheral="W g_dtype beta_dtype weight_dtype norm_dtype A_dtype bias_dtype offsets".split(),

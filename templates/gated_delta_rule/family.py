@@ -5,6 +5,7 @@ from kernfit.templates._declarations import recurrences, tiling
 
 FAMILY = Family(
     doc="S *= exp(g);  S += outer(k, beta * (v - k @ S));  o = scale * q @ S",
+    independent=recurrences.INDEPENDENT,
     tolerance=recurrences.TOLERANCE,
     relaxed=recurrences.RELAXED,
     peripheral="g_dtype beta_dtype A_dtype bias_dtype offsets".split(),

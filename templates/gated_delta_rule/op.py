@@ -6,6 +6,7 @@ from torch import Tensor
 
 from .._shared.checks import flag
 from .._shared.operation import Operation, autocast
+from .._shared.pytorch.relay import check_parallel, entering_heads
 from .._shared.recurrences import bound, pool_size, scaled, with_channels
 from .._shared.signature import Arguments
 
@@ -29,6 +30,7 @@ def gated_delta_rule(
     beta_activation: str | None = None,
     precision: str | None = None,
     lower_bound: float | None = None,
+    process_group: Any = None,
 ) -> tuple[Tensor, Tensor | None]:
     """`S *= exp(g); S += outer(k, beta * (v - k @ S)); o = scale * q @ S`.
 
@@ -40,7 +42,20 @@ def gated_delta_rule(
 
     `state` is read like `initial_state`, and then overwritten. With `slots` it is a pool,
     of which sequence `i` uses row `slots[i]`; a slot outside it is padding.
+
+    With `process_group`, its ranks hold a sequence's stretches in order.
     """
+    if process_group is not None:
+        check_parallel(process_group, state=state, slots=slots)
+        options = scale, True, l2norm, beta_activation, precision, lower_bound
+
+        def final_state(v: Tensor, initial: Tensor | None) -> Any:
+            others = g, beta, A_log, dt_bias, initial, cu_seqlens, None, None
+            return OPERATION((*autocast(q, k, v), *others), options)[1]
+
+        initial_state = entering_heads(
+            final_state, v, initial_state, process_group, True
+        )
     o, final = OPERATION(
         (
             *autocast(q, k, v),

@@ -38,6 +38,7 @@ def gradient_tiling(width: str) -> list[Knob]:
 
 FAMILY = Family(
     doc="(x / rms(x) * weight + bias) * activation(z), or the norm of x * activation(z)",
+    independent=["outer", "inner", "groups channels"],
     tolerance={"float32": 1e-5, "float16": 1e-3, "bfloat16": 4e-3},
     declarations=[
         Dtype("dtype", "of x and the result"),

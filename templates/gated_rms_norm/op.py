@@ -4,7 +4,7 @@ from math import prod
 
 from torch import Tensor
 
-from .._shared.checks import flag, number
+from .._shared.checks import flag, mergeable, number
 from .._shared.operation import Operation
 from .._shared.signature import Arguments, Tensors
 
@@ -35,12 +35,7 @@ def _rows(x: Tensor) -> tuple[int, int]:
 
 
 def convert(x: Tensor, z: Tensor, *others: Tensor | None) -> Tensors:
-    """Leading dimensions that no two strides step through need a copy."""
-    x, z = (
-        it.reshape(*_rows(it), it.shape[-1]).view(it.shape) if it.ndim > 3 else it
-        for it in (x, z)
-    )
-    return [x, z, *others]
+    return [mergeable(x, -2), mergeable(z, -2), *others]
 
 
 def describe(

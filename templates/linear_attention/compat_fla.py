@@ -14,6 +14,7 @@ __all__ = [
 ]
 
 State = Tensor | tuple[Tensor | None, Tensor | None] | None
+FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
 
 def chunk_linear_attn(
@@ -31,10 +32,14 @@ def chunk_linear_attn(
     Returns `(o, state)`. With `normalize` a state is the pair `(state, z)`.
     """
     state: Any = _completed(initial_state, v) if normalize else initial_state
+    dtypes = [getattr(it, "dtype", None) for it in (q, k, v)]
+    mixed = normalize and len(set(dtypes)) > 1 and all(it in FLOATS for it in dtypes)
+    if mixed:  # as from a feature map in fp32
+        q, k, v = q.float(), k.float(), v.float()
     o, final = linear_attention(
         q, k, v, scale, state, output_final_state, normalize, cu_seqlens
     )
-    return o, final
+    return o.to(dtypes[0]) if mixed else o, final
 
 
 fused_chunk_linear_attn = chunk_linear_attn

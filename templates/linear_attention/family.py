@@ -149,6 +149,7 @@ CALL: list[Declaration] = [
 
 FAMILY = Family(
     doc="o[t] = scale * q[t] @ (S0 + sum of k[s].T @ v[s])",
+    independent=["B sequences pool_rows", "H"],
     tolerance={"float32": 1e-4, "float16": 1e-3, "bfloat16": 1e-2},
     relaxed={"precision == 'tf32'": 4e-3},
     declarations=[

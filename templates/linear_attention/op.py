@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .._shared.checks import flag, number
 from .._shared.operation import Operation, autocast
+from .._shared.pytorch.relay import check_parallel, entering, own_start
 from .._shared.signature import Arguments, Tensors
 
 
@@ -26,6 +27,7 @@ def linear_attention(
     precision: str = "split",
     state: Tensor | tuple[Tensor, Tensor] | None = None,
     slots: Tensor | None = None,
+    process_group: Any = None,
 ) -> tuple[Any, ...]:
     """`o[t] = scale * q[t] @ (S0 + sum of k[s].T @ v[s])` on `[B, T, H, size]` tensors.
 
@@ -34,8 +36,22 @@ def linear_attention(
 
     `state` is read like `initial_state`, and then overwritten. With `slots` it is a pool,
     of which sequence `i` uses row `slots[i]`; a slot outside it is padding.
+
+    With `process_group`, its ranks hold a sequence's stretches in order.
     """
     s0, z0 = _split(initial_state, normalize)
+    if process_group is not None:
+        check_parallel(process_group, state=state, slots=slots)
+        if mask != "causal":
+            raise ValueError(f"mask is {mask!r}; expected 'causal' with process_group")
+        s0, z0 = own_start(s0, process_group), own_start(z0, process_group)
+        _, s, z, *_ = OPERATION(
+            (*autocast(q, k, v), s0, z0, cu_seqlens, None, None, None),
+            (scale, True, normalize, mask, None, False, precision),
+        )
+        assert s is not None
+        s0 = entering(s0, s, None, process_group)
+        z0 = None if z is None else entering(z0, z, None, process_group)
     pool, pool_z = (None, None) if state is None else _pools(state, normalize)
     o, s, z, states, _ = OPERATION(
         (*autocast(q, k, v), s0, z0, cu_seqlens, pool, pool_z, slots),

@@ -16,6 +16,7 @@ KNOBS = [
 
 FAMILY = Family(
     doc="(x0 * x1).sum(dim), in fp32",
+    independent="outer middle batch rows cols".split(),
     tolerance={"float32": 1e-5, "float16": 1e-3, "bfloat16": 4e-3},
     declarations=[
         Dtype("dtype", "of x0"),

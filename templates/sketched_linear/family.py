@@ -108,6 +108,7 @@ KNOBS = [
 
 FAMILY = Family(
     doc="the mean of x @ S1s[l] @ U1s[l] and x @ U2s[l] @ S2s[l], plus a bias",
+    independent=["rows", "outputs"],
     tolerance={"float32": 2e-5, "float16": 1e-3, "bfloat16": 1e-2},
     relaxed={"precision == 'tf32'": 4e-3},
     declarations=[

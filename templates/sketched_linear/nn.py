@@ -5,7 +5,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from .._shared.layers import count
+from .._shared.layers import assign, blank, count
 from .op import sketched_linear
 
 __all__ = ["SKLinear"]
@@ -72,8 +72,9 @@ class SKLinear(nn.Module):
     def reset_parameters(self, W_init: Tensor | None = None) -> None:
         """Draw new signs, and sketch `W_init` or a weight drawn as `nn.Linear`'s is."""
         shape, bound = [self.out_features, self.in_features], self.in_features**-0.5
+        S1s, S2s, U1s, U2s = map(blank, (self.S1s, self.S2s, self.U1s, self.U2s))
         if W_init is None:
-            W_init = self.S1s.new_empty(shape).uniform_(-bound, bound)
+            W_init = S1s.new_empty(shape).uniform_(-bound, bound)
         elif not isinstance(W_init, Tensor):
             raise TypeError(f"W_init is {type(W_init).__name__}; expected a tensor")
         elif list(W_init.shape) != shape:
@@ -81,14 +82,15 @@ class SKLinear(nn.Module):
                 f"W_init has shape {list(W_init.shape)}; "
                 f"expected [out_features, in_features] = {shape}"
             )
-        for signs in (self.U1s, self.U2s):
+        for signs in (U1s, U2s):
             signs.bernoulli_().mul_(2).sub_(1).mul_(self.low_rank**-0.5)
-        W = W_init.T.to(self.S1s.device, torch.float32)
+        W = W_init.T.to(S1s.device, torch.float32)
         for term in range(self.num_terms):
-            self.S1s[term] = W @ self.U1s[term].T.float()
-            self.S2s[term] = self.U2s[term].T.float() @ W
+            S1s[term] = W @ U1s[term].T.float()
+            S2s[term] = U2s[term].T.float() @ W
+        assign(self, S1s=S1s, S2s=S2s, U1s=U1s, U2s=U2s)
         if self.bias is not None:
-            self.bias.uniform_(-bound, bound)
+            assign(self, bias=blank(self.bias).uniform_(-bound, bound))
 
     def forward(self, x: Tensor) -> Tensor:
         """From `[..., in_features]` to `[..., out_features]`."""

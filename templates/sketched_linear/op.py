@@ -4,6 +4,7 @@ from math import prod
 
 from torch import Tensor
 
+from .._shared.checks import mergeable
 from .._shared.operation import Operation, autocast
 from .._shared.signature import Arguments, Tensors
 
@@ -25,8 +26,7 @@ def sketched_linear(
 
 
 def convert(x: Tensor, *others: Tensor | None) -> Tensors:
-    """Leading dimensions that no one stride steps through need a copy."""
-    return [x.reshape(_matrix(x)).view(x.shape) if x.ndim > 2 else x, *others]
+    return [mergeable(x, -1), *others]
 
 
 def _matrix(x: Tensor) -> tuple[int, int]:

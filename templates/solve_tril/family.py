@@ -40,6 +40,7 @@ PRECISION = Knob("PRECISION", "precision")
 
 FAMILY = Family(
     doc="the inverse of I + A for each chunk of rows",
+    independent=["B", "H"],
     tolerance={"float32": 1e-5, "float16": 1e-3, "bfloat16": 4e-3},
     relaxed={"precision == 'tf32'": 4e-3},
     declarations=[

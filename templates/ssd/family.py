@@ -5,6 +5,7 @@ from kernfit.templates._declarations import recurrences, tiling
 
 FAMILY = Family(
     doc="S *= exp(A * dt);  S += outer(B, dt * x);  y = (C @ S + D * x) * silu(z)",
+    independent=recurrences.INDEPENDENT,
     tolerance=recurrences.TOLERANCE,
     relaxed=recurrences.RELAXED,
     peripheral="dt_dtype skip_dtype A_dtype bias_dtype offsets".split(),

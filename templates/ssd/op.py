@@ -1,12 +1,14 @@
 """The entry point of `ssd`."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._shared.checks import flag
 from .._shared.operation import Operation, autocast
+from .._shared.pytorch.relay import check_parallel, entering_heads
 from .._shared.recurrences import count, for_each_channel, limits, pool_size, step_sizes
 from .._shared.signature import Arguments
 
@@ -31,6 +33,7 @@ def ssd(
     seq_idx: Tensor | None = None,
     sequences: int | None = None,
     precision: str | None = None,
+    process_group: Any = None,
 ) -> tuple[Tensor, Tensor | None]:
     """Mamba-2's scan: `S *= exp(A * Δ); S += outer(B, Δ * x); y = (C @ S + D * x) * silu(z)`.
 
@@ -44,11 +47,23 @@ def ssd(
 
     `state` is read like `initial_state`, and then overwritten. With `slots` it is a pool,
     of which sequence `i` uses row `slots[i]`; a slot outside it is padding.
+
+    With `process_group`, its ranks hold a sequence's stretches in order.
     """
     if sequences is not None:
         if cu_seqlens is not None:
             raise ValueError("sequences and cu_seqlens are both given; expected one")
         cu_seqlens, seq_idx = _offsets(seq_idx, count("sequences", sequences)), None
+    if process_group is not None:
+        check_parallel(process_group, state=state, slots=slots, seq_idx=seq_idx)
+        options = dt_softplus, *limits(dt_limit), True, precision
+
+        def final_state(x: Tensor, initial: Tensor | None) -> Any:
+            x, k = autocast(x, B)
+            others = None, None, dt_bias, initial, None, cu_seqlens, None, None
+            return OPERATION((x, dt, A, k, k, *others), options)[1]
+
+        initial_state = entering_heads(final_state, x, initial_state, process_group)
     x, B, C, z = autocast(x, B, C, z)
     if isinstance(x, Tensor) and x.ndim:
         D = for_each_channel(D, x.shape[-1])

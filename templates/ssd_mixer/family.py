@@ -20,6 +20,7 @@ from kernfit.templates.gated_rms_norm import family as norm
 
 FAMILY = Family(
     doc="convolution, SiLU, Mamba-2's scan and gated norm",
+    independent=[recurrences.BATCH],
     tolerance=recurrences.TOLERANCE,
     relaxed=recurrences.RELAXED,
     peripheral="W dt_dtype skip_dtype weight_dtype norm_dtype A_dtype bias_dtype offsets".split(),

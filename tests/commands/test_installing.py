@@ -1,6 +1,7 @@
 """kernfit works when it is installed outside the checkout. Needs no network."""
 
 import os
+import re
 import shutil
 import subprocess
 
@@ -75,10 +76,18 @@ def test_the_command_and_the_operations_work(tmp_path, source, origin):
     path = os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")]))
     outside = {"cwd": project.folder, "env": os.environ | {"PYTHONPATH": path}}
     (info,) = site.glob("*.dist-info")
+    needs = (info / "METADATA").read_text().splitlines()
+    assert [it for it in needs if re.match("Requires-Dist: (torch|triton)", it)] == [
+        "Requires-Dist: torch"
+    ]
     version = python(site / "bin/kernfit", "--version", **outside)
     assert version.split() == info.stem.split("-")
     python(site / "bin/kernfit", "gen", **outside)
     assert contents(project.out) == Project(tmp_path / "here").generated()
+
+    (project.folder / "config.json").write_text('{"model_type": "lfm2"}')
+    added = python(site / "bin/kernfit", "init", "--model", ".", **outside)
+    assert "2 entries added" in added
 
     script = f"""
 import sys, torch
@@ -87,6 +96,12 @@ from kernfit import ops
 
 x = torch.ones(2, 3, 4, device="{DEVICE}")
 print(ops.mul_sum(x, x).unique().item())
+sys.modules['fla'] = None  # which transformers would take seconds to import
+import kernfit, transformers
+from transformers.models.mamba2.modeling_mamba2 import Mamba2Mixer
+sizes = dict(hidden_size=8, num_heads=2, head_dim=8, state_size=4, n_groups=1)
+layer = Mamba2Mixer(transformers.Mamba2Config(**sizes), 0).to("{DEVICE}")
+assert kernfit.accelerate(layer)(torch.ones(1, 2, 8, device="{DEVICE}")).isfinite().all()
 for name, module in list(sys.modules.items()):
     if name.split(".")[0] == "kernfit" and getattr(module, "__file__", None):
         assert module.__file__.startswith({str(site)!r}), module

@@ -4,6 +4,7 @@ import inspect
 
 import pytest
 import torch
+from conftest import DEVICE
 from torch_calls import (
     CALLS,
     TRUTH,
@@ -208,3 +209,14 @@ def test_they_compile_whole():
     tensors = [*CALLS["solve_tril"].tensors(), *PACKED.tensors()]
     fast = torch.compile(both, backend="aot_eager", fullgraph=True)
     assert_same(outcome(fast, tensors), outcome(both, tensors))
+
+
+@pytest.mark.parametrize("name", ["chunk_linear_attn", "fused_recurrent_linear_attn"])
+def test_normalized_attention_takes_mixed_dtypes(name):
+    q, k, v = torch.rand(3, 1, 9, 2, 8, device=DEVICE) + 0.1
+    q, v, attend = q.bfloat16(), v.half(), getattr(fla, name)
+    o, _ = attend(q, k, v, normalize=True)
+    wanted, _ = attend(q.float(), k, v.float(), normalize=True)
+    assert o.dtype == q.dtype and torch.equal(o, wanted.bfloat16())
+    with pytest.raises(TypeError, match="k has dtype float32"):
+        attend(q, k, v, normalize=False)

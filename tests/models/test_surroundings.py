@@ -193,3 +193,15 @@ def test_a_model_decodes_compiled_whole():
     compiled = torch.compile(fast, fullgraph=True, backend="aot_eager")
     got = compiled(IDS[:, :1], use_cache=True, **cached(fast(IDS, use_cache=True)))
     assert_near(got.logits, wanted.logits)
+
+
+@pytest.mark.parametrize("name", ["qwen3_next", "kimi_linear", "falcon_h1", "lfm2"])
+@torch.no_grad()
+def test_a_layer_exports_for_any_batch_and_length(name):
+    layer = recurrent_layer(pair(name)[1])
+    dims = {0: torch.export.Dim("batch"), 1: torch.export.Dim("length")}
+    example, x = torch.randn(2, 7, 32, device=DEVICE), torch.randn(
+        1, 3, 32, device=DEVICE
+    )
+    program = torch.export.export(layer, (example,), dynamic_shapes=({**dims},))
+    assert torch.equal(program.module()(x), layer(x))

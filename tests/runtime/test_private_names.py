@@ -17,6 +17,11 @@ from kernfit.templates._shared import private_torch, private_triton
 pytestmark = pytest.mark.host
 
 NAMES = """
+    torch._C:_is_tracing
+    torch._C:_dispatch_keys
+    torch._C:DispatchKey.Python
+    triton.knobs:runtime.launch_exit_hook.calls
+    triton.knobs:amd.use_buffer_ops
     torch._C:_is_any_autocast_enabled
     torch._C:_dynamo.guards.TensorGuards.check
     torch.autograd.forward_ad:_current_level

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from ..private_triton import current_target, interpreting, processors_and_shared_memory
+from ..supported import LEAST_CAPABILITY
 
 INTERPRETED = interpreting()
 
@@ -16,6 +17,10 @@ class Card:
     architecture: str
     processors: int
     shared_memory: int
+
+    @property
+    def is_amd(self) -> bool:
+        return self.architecture.startswith("gfx")
 
     @property
     def cuda_capability(self) -> int:
@@ -34,6 +39,11 @@ def card_of(device: torch.device) -> Card:
         return INTERPRETER
     with torch.cuda.device(device):
         target = current_target()
+    if target.backend == "cuda" and target.arch < LEAST_CAPABILITY:
+        raise RuntimeError(
+            f"{device} has compute capability {target.arch / 10}; "
+            f"kernfit's kernels need {LEAST_CAPABILITY / 10} or later"
+        )
     return Card(
         f"sm_{target.arch}" if target.backend == "cuda" else str(target.arch),
         *processors_and_shared_memory(device.index),

@@ -29,14 +29,15 @@ def fitted(launch: Launch, build: Callable[..., Any], shared_memory: int) -> Any
     )
 
 
-def specialization(launch: Launch) -> tuple[tuple[str, Any], ...]:
+def specialization(launch: Launch) -> tuple[tuple[Any, ...], ...]:
     """For each argument, its type and a number that divides it, or its constant value.
 
     Triton itself notes only multiples of 16. A launch with `fine_grain` has those of
-    8 and 4 noted too, which keeps the loads of a row of 3000 elements wide.
+    8 and 4 noted too, which keeps the loads of a row of 3000 elements wide. A third
+    part marks a `narrow` buffer.
     """
     grains = (16, 8, 4) if launch.fine_grain else (16,)
-    found = []
+    found: list[tuple[Any, ...]] = []
     for (constexpr, ones, multiples), arg in zip(
         parameters(launch.kernel), launch.args, strict=True
     ):
@@ -49,6 +50,8 @@ def specialization(launch: Launch) -> tuple[tuple[str, Any], ...]:
         else:
             whole = [it for it in grains if type(arg) is int and arg % it == 0]
             found.append((mangle_type(arg), max(whole, default=1)))
+        if multiples and isinstance(arg, Buffer) and arg.narrow:
+            found[-1] += (True,)
     return tuple(found)
 
 
@@ -60,7 +63,7 @@ def identity(launch: Launch) -> Hashable:
 def compile_here(launch: Launch, device: int, **options: Any) -> Any:
     """For the current device, which is `device`."""
     arguments = specialization(launch) if launch.fine_grain else ()
-    if any(kind != "constexpr" and value in (4, 8) for kind, value in arguments):
+    if any(kind != "constexpr" and value in (4, 8) for kind, value, *_ in arguments):
         return _compile_finely(device, launch.kernel, arguments, **options)
     return launch.kernel.warmup(*launch.args, grid=(1,), **options)
 

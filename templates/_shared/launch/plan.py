@@ -1,7 +1,7 @@
 """The allocations and launches of one kind of call, worked out once."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from typing import Any
 
@@ -9,7 +9,7 @@ import torch
 import triton.language as tl
 
 from ..assumptions import Facts
-from ..signature import MAX_OFFSET, Result, Signature
+from ..signature import MAX_OFFSET, Operand, Result, Signature
 from .card import Card
 
 # Kernels see a complex number as one 64-bit word.
@@ -34,7 +34,8 @@ class Buffer:
     """Stands for a tensor in a plan: an input, a result or a part of the workspace.
 
     `slot` counts through the inputs, the given tensors, the results, then the workspace.
-    `offset` is in bytes from that tensor's start.
+    `offset` is in bytes from that tensor's start. On AMD a tensor that spans less than 2 GB
+    is `narrow`, which lets Triton use buffer loads.
     """
 
     slot: int
@@ -42,10 +43,15 @@ class Buffer:
     aligned: bool = True
     offset: int = 0
     nbytes: int = 0
+    narrow: bool = False
 
     def data_ptr(self) -> int:
         """An address with this buffer's alignment, which is all that Triton reads."""
         return 0 if self.aligned else self.dtype.itemsize
+
+    def ptr_range(self) -> int:
+        """Triton asks this on AMD."""
+        return 0 if self.narrow else MAX_OFFSET + 1
 
 
 @dataclass(frozen=True)
@@ -55,6 +61,15 @@ class Launch:
     args: tuple[Any, ...]
     options: dict[str, Any]
     fine_grain: bool
+
+
+def _span(operand: Operand, values: Facts) -> int:
+    """No fewer than the elements from a tensor's first to its last."""
+    sizes = [values[dim] for dim in operand.dims]
+    strides = [values.get(f"{operand.name}_stride_{it}") for it in operand.dims]
+    if all(it is None for it in strides):  # as it is contiguous
+        return prod(sizes)
+    return 1 + sum((n - 1) * (it or 0) for n, it in zip(sizes, strides, strict=True))
 
 
 class Plan:
@@ -86,6 +101,9 @@ class Plan:
         for slot, (name, dims, dtype, when, _) in enumerate(operands):
             element = TORCH_DTYPES[TRITON_DTYPES[values.get(dtype, dtype)]]
             buffer = Buffer(slot, element, values.get(f"{name}_aligned", True))
+            if card.is_amd and (not when or values[when]):
+                nbytes = _span(operands[slot], values) * element.itemsize
+                buffer = replace(buffer, narrow=nbytes <= MAX_OFFSET)
             named[name] = None if when and not values[when] else buffer
             for dim in dims:
                 named.setdefault(f"{name}_stride_{dim}", 0)
@@ -105,7 +123,10 @@ class Plan:
             raise DoesNotFit
         element = TORCH_DTYPES[dtype]
         nbytes = prod(shape) * element.itemsize
-        buffer = Buffer(self._workspace_slot, element, True, self.workspace, nbytes)
+        narrow = self.card.is_amd and nbytes <= MAX_OFFSET
+        buffer = Buffer(
+            self._workspace_slot, element, True, self.workspace, nbytes, narrow
+        )
         self.workspace += nbytes + -nbytes % 256
         return buffer
 

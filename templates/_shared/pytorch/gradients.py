@@ -10,6 +10,7 @@ from ..assumptions import Facts
 from ..dispatch.dispatcher import Dispatcher
 from ..dispatch.steering import STEERING, steered
 from ..launch.launcher import Results
+from ..private_torch import wraps
 from ..signature import Arguments, Operand, Tensors
 
 
@@ -101,6 +102,12 @@ def _plain(tensor: torch.Tensor | None, strided: bool) -> torch.Tensor | None:
     """Aligned, with whole rows or contiguous, so that one variant serves any gradient."""
     if tensor is None:
         return None
+    if type(tensor) is not torch.Tensor and wraps(tensor):
+        tensor = tensor.clone()  # the result of a collective then waits, and is plain
+        if wraps(tensor):
+            raise TypeError(
+                f"a gradient is a {type(tensor).__name__}; expected a plain tensor"
+            )
     tensor = tensor.resolve_conj().resolve_neg()
     if not strided or tensor.stride(-1) != 1:
         tensor = tensor.contiguous()

@@ -1,0 +1,62 @@
+"""Our launches are Triton's own, byte for byte, and so are the kernels that they load."""
+
+import json
+import os
+
+import pytest
+import stub_driver
+import torch
+from conftest import ROOT
+from generating import python
+
+from kernfit import ops
+from kernfit.kernels._shared.dispatch.explain import call_of
+from kernfit.kernels._shared.launch.card import Card
+from kernfit.kernels._shared.launch.plan import Buffer
+
+pytestmark = pytest.mark.host
+
+STEP = dict(dtype="bfloat16", B=1, T=1, H=16, HV=32, in_place=True, remembers=True)
+# Floats, absent tensors, a workspace, an overlapping launch and a cluster. No size is a
+# multiple of just 4 or 8, for which we compile another kernel than Triton would.
+CALLS = [
+    ["gated_rms_norm", dict(dtype="bfloat16", outer=16, width=128)],
+    ["causal_conv1d", dict(dtype="float32", B=1, T=70, D=32)],
+    ["gated_delta_mixer", STEP | dict(history=4)],
+]
+
+
+def test_the_driver_is_given_what_triton_would_give_it(tmp_path):
+    stub_driver.build(tmp_path)
+    libraries = filter(None, [str(tmp_path), os.environ.get("LD_LIBRARY_PATH")])
+    environment = os.environ | {
+        "TRITON_INTERPRET": "0",
+        "TRITON_LIBCUDA_PATH": str(tmp_path),
+        "LD_LIBRARY_PATH": os.pathsep.join(libraries),
+    }
+    script = [stub_driver.__file__, ROOT / "kernels.toml", json.dumps(CALLS)]
+    launches = json.loads(python(*script, env=environment))
+    assert len(launches) >= len(CALLS)
+    for it in launches:
+        assert it["ours"] == it["hooked"] == it["theirs"], it["kernel"]
+        assert it["ours"][1] == stub_driver.STREAM and it["ours"][-1]
+        assert it["exits"] == 1
+    assert [stub_driver.Recorder.CLUSTER, 8, 1, 1] in launches[-1]["ours"][2]
+
+
+@pytest.mark.parametrize(
+    "architecture, step, narrow",
+    [("gfx942", 2**20, True), ("gfx942", 2**29, False), ("sm_90", 2**20, False)],
+)
+def test_on_amd_triton_learns_which_tensors_span_less_than_2_gb(
+    architecture, step, narrow
+):
+    from triton.backends.amd.compiler import HIPBackend
+
+    x = torch.empty_strided([2, 3, 8], [step, 8, 1], device="meta")
+    dispatcher, call = call_of(ops.mul_sum, x, torch.empty(2, 3, 8, device="meta"))
+    card = Card(architecture, 304, 64 * 1024)
+    plan = dispatcher.choose(call, None, lambda plan, _: plan, card).run
+    buffers = {it.slot: it for it in plan.launches[0].args if isinstance(it, Buffer)}
+    found = [HIPBackend.is_within_2gb(buffers[it]) for it in range(3)]
+    assert found == [narrow, *[card.is_amd] * 2]
