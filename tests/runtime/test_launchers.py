@@ -21,8 +21,8 @@ STEP = dict(dtype="bfloat16", B=1, T=1, H=16, HV=32, in_place=True, remembers=Tr
 # multiple of just 4 or 8, for which we compile another kernel than Triton would.
 CALLS = [
     ["gated_rms_norm", dict(dtype="bfloat16", outer=16, width=128)],
-    ["causal_conv1d", dict(dtype="float32", B=1, T=70, D=32)],
-    ["gated_delta_mixer", STEP | dict(history=4)],
+    ["causal_conv1d", dict(dtype="float32", B=1, T=70, D=32, W=3, history=3)],
+    ["gated_delta_mixer", STEP | dict(W=4, history=4)],
 ]
 
 
