@@ -25,10 +25,7 @@ def add_model(path: Path, model: str, dtype: str | None) -> tuple[int, int]:
         layer, stated = model_configs.read(_load(file))
         with at("dtype"):
             chosen = chosen or stated and choice(stated, DTYPES)
-        wanted = [
-            (family, ({"dtype": chosen} if chosen else {}) | keys, comment)
-            for family, keys, comment in model_entries.entries(layer)
-        ]
+    wanted = model_entries.entries(layer, chosen)
     path.parent.mkdir(parents=True, exist_ok=True)
     with editing(path):
         config = appending.current_config(path)

@@ -19,7 +19,24 @@ UNFUSED = (
 )
 
 
-def entries(layer: Layer) -> list[Entry]:
+def entries(layer: Layer, dtype: object) -> list[Entry]:
+    """For a model that computes in `dtype`, or without one in any."""
+    return [
+        (family, _in_dtype(keys, dtype) if dtype else keys, comment)
+        for family, keys, comment in _entries(layer)
+    ]
+
+
+def _in_dtype(keys: Keys, dtype: object) -> Keys:
+    """`tune` and `warmup` start from the samples, where all weights have that dtype."""
+    weights = {
+        it: dtype for it in ("A_dtype", "bias_dtype", "skip_dtype") if it in keys
+    }
+    samples = [it | weights for it in keys.get("sample", [{}])]
+    return {"dtype": dtype} | keys | ({"sample": samples} if any(samples) else {})
+
+
+def _entries(layer: Layer) -> list[Entry]:
     match layer:
         case Delta():
             return _delta(layer)
@@ -48,7 +65,7 @@ def _slices(tensors: str, *sizes: int) -> Keys:
 _CONVOLVING = ANY_LENGTH | _open("labelled initial_state in_place")
 _SCANNING = ANY_LENGTH | _open("initial_state final_state in_place")
 _MIXING = ANY_LENGTH | _open("in_place remembers")
-_WEIGHTS = _open("weight_dtype norm_dtype A_dtype bias_dtype")
+_WEIGHTS = _open("weight_dtype norm_dtype bias_dtype")
 
 
 def _convolution(D: int, W: int, bias: bool, activation: str | None) -> Keys:
@@ -66,14 +83,14 @@ def _delta(it: Delta) -> list[Entry]:
     }
     heads |= {} if it.per_channel else {"align.g": "any"}
     gate = {"activation": "sigmoid" if it.per_channel else "silu"}
-    mixer = heads | gate | _WEIGHTS | {"W": it.W, "history": it.W}
+    mixer = heads | gate | _WEIGHTS | _open("A_dtype") | {"W": it.W, "history": it.W}
     mixer["beta_activation"] = "twice_sigmoid" if it.doubled else "sigmoid"
     channels = 2 * it.H * it.K + it.HV * it.V
     rule = heads | {"l2norm": True} | _slices("q k v", it.K, it.V)
     norm = gate | _open("weight_dtype") | {"width": it.V, "backward": True}
     return [
         ("gated_delta_mixer", mixer | _MIXING, "Prefill and training"),
-        ("gated_delta_mixer", mixer | ONE_TOKEN | {"remembers": True}, "Decoding"),
+        ("gated_delta_mixer", mixer | {"remembers": True} | ONE_TOKEN, "Decoding"),
         (
             "causal_conv1d",
             _convolution(channels, it.W, False, "silu") | _CONVOLVING,
@@ -116,7 +133,7 @@ def _mamba(it: Mamba) -> list[Entry]:
     if it.normed:
         return [
             ("ssd_mixer", mixer | _MIXING | _open("labelled"), "Prefill and training"),
-            ("ssd_mixer", mixer | ONE_TOKEN | {"remembers": True}, "Decoding"),
+            ("ssd_mixer", mixer | {"remembers": True} | ONE_TOKEN, "Decoding"),
             *separate,
             ("gated_rms_norm", norm, ""),
         ]

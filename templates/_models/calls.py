@@ -27,15 +27,15 @@ class Call:
         keywords: dict[str, Any],
         labelled: bool = True,
     ) -> None:
+        if cache is None:  # its names before transformers settled on one
+            cache = keywords.get("cache_params", keywords.get("past_key_values"))
         self.rows, self.mask = x.shape[0], mask
-        self.bounds = _bounds(keywords, labelled)
+        self.bounds = _bounds(keywords, self.rows, mask, cache, labelled)
         self.joined = self.rows > 1 and "cu_seqlens" in self.bounds
         if self.joined:
             x = x.flatten(0, 1)[None]
             self.mask = None if mask is None else mask.flatten()[None]
         self.x = self.masked(x)
-        if cache is None:  # its names before transformers settled on one
-            cache = keywords.get("cache_params", keywords.get("past_key_values"))
         self.memory = None if cache is None else Memory(cache, layer.layer_idx)
         if self.memory is not None and self.bounds:
             self.memory.forgo()
@@ -110,12 +110,20 @@ class Call:
         return self.memory is not None and self.memory.started and self.x.shape[1] == 1
 
 
-def _bounds(keywords: dict[str, Any], labelled: bool) -> dict[str, Any]:
+def _bounds(
+    keywords: dict[str, Any], rows: int, mask: Tensor | None, cache: Any, labelled: bool
+) -> dict[str, Any]:
     offsets, labels = keywords.get("cu_seq_lens_q"), keywords.get("seq_idx")
     if offsets is None:
         offsets = keywords.get("cu_seqlens")
     if offsets is not None:
-        return {"cu_seqlens": offsets}
+        if rows > 1 and mask is not None:
+            raise ValueError(
+                "cu_seq_lens_q is given for several padded rows; expected seq_idx, as "
+                "offsets may or may not count the padding"
+            )
+        alone = rows == 1 and len(offsets) == 2  # which a cache can hold
+        return {} if alone and cache is not None else {"cu_seqlens": offsets}
     if labels is None:
         return {}
     return {"seq_idx": labels} if labelled else {"cu_seqlens": _offsets(labels)}

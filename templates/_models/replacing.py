@@ -11,6 +11,7 @@ import inspect
 import logging
 import sys
 from collections import Counter
+from collections.abc import Container
 from types import MethodType, ModuleType
 from typing import Any, TypeVar
 
@@ -88,8 +89,8 @@ def _stock(layer: nn.Module) -> type:
     return vars(cls).get(STOCK, cls)
 
 
-def _known(cls: type) -> type | None:
-    return next((it for it in cls.__mro__ if _path(it) in SERVED_BY), None)
+def _known(cls: type, paths: Container[str] = SERVED_BY) -> type | None:
+    return next((it for it in cls.__mro__ if _path(it) in paths), None)
 
 
 def _is_recurrent(layer: nn.Module, stock: type) -> bool:
@@ -99,10 +100,11 @@ def _is_recurrent(layer: nn.Module, stock: type) -> bool:
 
 
 def _drops_bounds(module: nn.Module) -> bool:
-    child, last = DROPS_BOUNDS.get(_path(_stock(module)), (None, ()))
-    return (
-        child is not None and release(sys.modules["transformers"].__version__) <= last
-    )
+    known = _known(type(module), DROPS_BOUNDS)
+    if known is None or hasattr(type(module), STOCK):
+        return False
+    _, last = DROPS_BOUNDS[_path(known)]
+    return release(sys.modules["transformers"].__version__) <= last
 
 
 def _module_for(known: type) -> ModuleType:
@@ -141,10 +143,12 @@ def _is_patched(layer: nn.Module, stock: Any, known: type) -> bool:
 
 @functools.cache
 def _accelerated(stock: type) -> type:
-    if known := _known(stock):
-        methods = _module_for(known).methods(known)
+    known = _known(stock, SERVED_BY.keys() | DROPS_BOUNDS.keys())
+    assert known is not None
+    if _path(known) in DROPS_BOUNDS:
+        methods = relayed(stock, DROPS_BOUNDS[_path(known)][0])
     else:
-        methods = relayed(stock, DROPS_BOUNDS[_path(stock)][0])
+        methods = _module_for(known).methods(known)
     members = {STOCK: stock, "__module__": stock.__module__, "__reduce_ex__": _reduce}
     return type(stock.__name__, (stock,), members | methods)
 

@@ -1,10 +1,10 @@
 """Every private name of torch that kernfit uses.
 
-Each call pays for the first five, so they are bound here and not wrapped.
+Each call pays for the first six, so they are bound here and not wrapped.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch.autograd import forward_ad
@@ -23,6 +23,9 @@ current_stream: Callable[[int], int] = getattr(
 )
 any_autocast: Callable[[], bool] = torch._C._is_any_autocast_enabled
 jit_tracing: Callable[[], bool] = torch._C._is_tracing
+increment_versions: Callable[[Iterable[torch.Tensor]], None] = (
+    torch._C._increment_version
+)
 # Negative outside `forward_ad.dual_level`.
 dual_level: Callable[[], int] = functools.partial(getattr, forward_ad, "_current_level")
 

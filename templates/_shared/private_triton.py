@@ -75,9 +75,14 @@ def compile_for(target: Any, kernel: Any, arguments: Any, **options: Any) -> Any
             attributes[index,] = [["tt.divisibility", value]]
         if narrow and triton.knobs.amd.use_buffer_ops:
             attributes.setdefault((index,), []).append(["tt.pointer_range", 32])
-    return triton.compile(
-        ASTSource(kernel, signature, constants, attributes), target, options
-    )
+    source = ASTSource(kernel, signature, constants, attributes)
+    try:
+        return triton.compile(source, target, options)
+    except RuntimeError:
+        if all(len(it) == 2 for it in arguments):
+            raise
+    # With a range on its pointers, Triton 3.6 fails on a `tl.where` between two.
+    return compile_for(target, kernel, [it[:2] for it in arguments], **options)
 
 
 def load(compiled: Any, programs: int) -> tuple[Method, Method, list[Any]]:

@@ -66,7 +66,7 @@ def _entering(
     zeros = x.new_zeros(*x.shape[:2], n), weight.new_zeros(n, weight.shape[1])
     shift = final_state(*zeros, identity)
     turned = None if start is None else start.mT
-    return entering(turned, total.mT, shift.mT, group, mixes=True).mT
+    return entering(turned, total.mT, shift.mT, group, mixes=True).mT.contiguous()
 
 
 def describe(

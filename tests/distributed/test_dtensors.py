@@ -3,6 +3,7 @@
 import pytest
 import torch
 from conftest import DEVICE
+from generating import kernfit, replace_in
 from ranks import on_ranks
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import (
@@ -26,6 +27,7 @@ from torch_calls import (
 )
 
 from kernfit import ops
+from kernfit.harness.loading import load_package
 from kernfit.nn import SKLinear
 
 R = None  # replicated
@@ -193,3 +195,34 @@ def test_on_two_ranks(cases):
 
 def test_on_a_mesh_of_two_dimensions():
     on_ranks(4, two_dimensions)
+
+
+def own_families(folder):
+    own, mesh = load_package(folder).module("ops"), init_device_mesh(DEVICE, (2,))
+    torch.manual_seed(0)
+    x, weight = normal(3, 4), normal(4)
+    for dim in (0, 1):
+        sharded = distribute_tensor(x, mesh, [Shard(dim)])
+        for function, place in ((own.declared, Shard(dim)), (own.silent, Replicate())):
+            y = function(sharded, weight)
+            assert y.placements == (place,)
+            assert_close([y.full_tensor()], [x * weight], 1e-6)
+
+
+def test_a_users_families(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert [kernfit("new", it).status for it in ("declared", "silent")] == [0, 0]
+    path = tmp_path / "templates/silent/family.py"
+    for old, new, message in [
+        ('["rows", "cols"]', '"rows"', "independent is text; expected a list"),
+        (
+            'independent="rows"',
+            'independent=["row"]',
+            "names 'row', which no tensor has",
+        ),
+        ('independent=["row"],', "", ""),
+    ]:
+        replace_in(path, old, new)
+        outcome = kernfit("gen")
+        assert message in outcome.err and outcome.status == 2 * bool(message)
+    on_ranks(2, own_families, tmp_path / "generated")

@@ -14,6 +14,8 @@ from tiny_models import (
     tokens,
 )
 
+import kernfit
+
 each = pytest.mark.parametrize("name", ARCHITECTURES)
 
 
@@ -99,6 +101,25 @@ def test_a_packed_batch_neither_continues_a_cache_nor_leaves_one_to_continue():
     cache = cached(fast(ids, use_cache=True))
     with pytest.raises(ValueError, match="holds earlier tokens"):
         fast(ids, use_cache=True, seq_idx=labels, **cache)
+
+
+@torch.no_grad()
+def test_offsets_of_one_sequence_suit_a_cache_and_those_of_padded_rows_are_refused():
+    (stock, fast), ids = pair("lfm2"), tokens(2, 4)
+    offsets = torch.tensor([0, 4, 7], device=DEVICE).int()
+    got = fast(ids[:1], use_cache=True, cu_seq_lens_q=offsets[:2])
+    assert_near(cache_contents(got), cache_contents(stock(ids[:1], use_cache=True)))
+    with pytest.raises(ValueError, match="several padded rows"):
+        fast(ids, attention_mask=torch.ones_like(ids).tril(2), cu_seq_lens_q=offsets)
+
+
+@torch.no_grad()
+def test_bounds_reach_the_layers_of_a_subclass():
+    model, ids = pair("mamba2")[0], tokens(1, 4)
+    wanted = model(ids[:, 2:]).logits
+    model.__class__ = type("Sharded", (type(model),), {})
+    labels = torch.tensor([[0, 0, 1, 1]], device=DEVICE).int()
+    assert_near(kernfit.accelerate(model)(ids, seq_idx=labels).logits[:, 2:], wanted)
 
 
 @pytest.mark.parametrize("name", KINDS)

@@ -51,12 +51,37 @@ def test_the_driver_is_given_what_triton_would_give_it(tmp_path):
 def test_on_amd_triton_learns_which_tensors_span_less_than_2_gb(
     architecture, step, narrow
 ):
-    from triton.backends.amd.compiler import HIPBackend
-
     x = torch.empty_strided([2, 3, 8], [step, 8, 1], device="meta")
     dispatcher, call = call_of(ops.mul_sum, x, torch.empty(2, 3, 8, device="meta"))
     card = Card(architecture, 304, 64 * 1024)
     plan = dispatcher.choose(call, None, lambda plan, _: plan, card).run
     buffers = {it.slot: it for it in plan.launches[0].args if isinstance(it, Buffer)}
-    found = [HIPBackend.is_within_2gb(buffers[it]) for it in range(3)]
-    assert found == [narrow, *[card.is_amd] * 2]
+    assert [buffers[it].narrow for it in range(3)] == [narrow, *[card.is_amd] * 2]
+
+
+AMD = """
+import torch, triton, triton.language as tl
+from kernfit.kernels._shared.launch import compiler, plan
+from kernfit.kernels._shared.private_triton import GPUTarget
+
+@triton.jit
+def copy(x, y):
+    tl.store(y + tl.arange(0, 64), tl.load(x + tl.arange(0, 64)))
+
+@triton.jit
+def choose(x, y):
+    i = tl.arange(0, 64)
+    tl.store(y + i, tl.load(tl.where(i < 9, x + i, y + i)))
+
+compiler.current_target = lambda: GPUTarget("hip", "gfx942", 64)
+buffers = [plan.Buffer(it, torch.float32, narrow=True) for it in range(2)]
+for kernel in (copy, choose):
+    compiled = compiler.compile_here(plan.Launch(kernel, 1, buffers, {}, False), 0)
+    print("buffer_load" in compiled.asm["amdgcn"])
+"""
+
+
+def test_such_tensors_get_buffer_loads_where_triton_can_compile_them(tmp_path):
+    (tmp_path / "amd.py").write_text(AMD)
+    found = python(tmp_path / "amd.py", env=os.environ | {"TRITON_INTERPRET": "0"})
+    assert found.split()[0] == "True" and len(found.split()) == 2

@@ -18,6 +18,7 @@ pytestmark = pytest.mark.host
 
 NAMES = """
     torch._C:_is_tracing
+    torch._C:_increment_version
     torch._C:_dispatch_keys
     torch._C:DispatchKey.Python
     triton.knobs:runtime.launch_exit_hook.calls

@@ -6,6 +6,8 @@ FAMILY = Family(
     doc="y = scale * x * weight + bias",
     # The relative error that `kernfit verify` allows, by the result's dtype.
     tolerance={"float32": 1e-5, "float16": 1e-3, "bfloat16": 4e-3},
+    # The sizes along which DTensors may stay sharded.
+    independent=["rows", "cols"],
     declarations=[
         # Axes: what a variant can fix.
         Dtype("dtype", "of all tensors"),

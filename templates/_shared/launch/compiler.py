@@ -62,8 +62,11 @@ def identity(launch: Launch) -> Hashable:
 
 def compile_here(launch: Launch, device: int, **options: Any) -> Any:
     """For the current device, which is `device`."""
-    arguments = specialization(launch) if launch.fine_grain else ()
-    if any(kind != "constexpr" and value in (4, 8) for kind, value, *_ in arguments):
+    narrow = any(isinstance(it, Buffer) and it.narrow for it in launch.args)
+    arguments = specialization(launch) if launch.fine_grain or narrow else ()
+    if narrow or any(
+        kind != "constexpr" and value in (4, 8) for kind, value in arguments
+    ):
         return _compile_finely(device, launch.kernel, arguments, **options)
     return launch.kernel.warmup(*launch.args, grid=(1,), **options)
 

@@ -49,10 +49,6 @@ class Buffer:
         """An address with this buffer's alignment, which is all that Triton reads."""
         return 0 if self.aligned else self.dtype.itemsize
 
-    def ptr_range(self) -> int:
-        """Triton asks this on AMD."""
-        return 0 if self.narrow else MAX_OFFSET + 1
-
 
 @dataclass(frozen=True)
 class Launch:

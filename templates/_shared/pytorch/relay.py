@@ -113,7 +113,7 @@ class _Relay(torch.autograd.Function):
                 for it in reversed(later)
             ]
             after = _through(gradients[: len(later)], turned, ctx.mixes)
-        if own is None:
+        if not ctx.needs_input_grad[1]:
             return after, None, None, None
         if ctx.mixes:
             return after, _product(after, before.mT), None, None

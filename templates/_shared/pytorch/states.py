@@ -7,6 +7,7 @@ import torch
 
 from ..dispatch.dispatcher import Dispatcher
 from ..launch.launcher import Results
+from ..private_torch import increment_versions
 from ..signature import Tensors
 from .library import CustomOps, emptied
 
@@ -37,7 +38,7 @@ class InPlace:
         results, _ = self.forward(tensors, (options, False))
         for index in self.states:
             if (state := tensors[index]) is not None:
-                torch.autograd.graph.increment_version(state)
+                increment_versions((state,))
         return results
 
     def compiled(self, tensors: Tensors, options: tuple[Any, ...]) -> Results:
