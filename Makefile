@@ -44,7 +44,7 @@ check: $(GENERATOR)  ## Fail if generated/ is not what `make gen` would write
 	$(KERNFIT) gen --check $(ARGS)
 
 test: $(DEV)  ## Run the tests: on a GPU if there is one, else in Triton's interpreter
-	$(PYTEST) $(ARGS)
+	$(PYTEST) -m "not compiles" $(ARGS)
 
 test-quick: $(DEV)  ## The tests that take a minute together
 	$(PYTEST) $(QUICK) $(ARGS)
@@ -83,6 +83,7 @@ else
 	$(KERNFIT) verify --compile-only --target sm_90 --cases 40 --once $(CHUNKED)
 	$(KERNFIT) verify --compile-only $(SAMPLED_TARGETS:%=--target %) --every 6 --cases 40 --once $(OTHERS)
 	$(KERNFIT) verify --compile-only --target gfx942 --every 40 --once gated_attention
+	$(PYTEST) -m compiles tests/runtime
 endif
 
 bench: gpu $(BENCH)  ## Compare with other libraries on this GPU

@@ -4,7 +4,7 @@ import math
 
 from kernfit.config.reader import Config
 from kernfit.emit.formatting import formatted
-from kernfit.spec import Derived, Scalar, Size, Switch, Tensor
+from kernfit.spec import Derived, Dtype, Flag, Scalar, Size, Switch, Tensor
 
 
 def number(value: float) -> str:
@@ -27,9 +27,14 @@ def render_samples(config: Config) -> str:
         samples = {it.name: list(it.samples) for it in variants if it.samples}
         dims = {dim for it in family.all(Tensor) for dim in it.dims}
         sizes = [it.name for it in family.all(Size) if it.name not in dims]
+        usual: dict[str, object] = {it.name: it.typical for it in family.all(Size)}
+        usual |= {it.name: it.default for it in family.all(Dtype)}
+        varying = [it.name for it in family.all(Size) if it.varies]
+        varying += [it.name for it in family.all(Flag)]
         rows.append(
             f"{source.name!r}: {{'scalars': {{{scalars.rstrip(',')}}}, "
-            f"'switches': {switches}, 'sizes': {sizes}, 'samples': {samples}}},"
+            f"'switches': {switches}, 'sizes': {sizes}, 'samples': {samples}, "
+            f"'usual': {usual}, 'varying': {varying}}},"
         )
     doc = '"""Values for what the variants leave open, from which `warmup` starts."""'
     return formatted(

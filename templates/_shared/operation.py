@@ -53,17 +53,18 @@ class Operation:
             raise RuntimeError(
                 f"torch.jit.trace cannot record {self.forward.name}; use torch.export"
             )
+        steering = STEERING.get()
+        if steering is not None and steering.intercept is not None:
+            if not any(map(is_sharded, tensors)):  # or else when each rank has its part
+                return steering.intercept(
+                    self.forward, self.readable(tensors), (options, False)
+                )
         if not PLAIN.issuperset(map(type, tensors)) and any(map(wraps, tensors)):
             return self._dispatched(tensors, options)
         in_place = False
         for index in self._stateful:
             if tensors[index] is not None:
                 in_place = True
-        steering = STEERING.get()
-        if steering is not None and steering.intercept is not None:
-            return steering.intercept(
-                self.forward, self.readable(tensors), (options, False)
-            )
         if _wants_gradients(tensors) or dual_level() >= 0:
             if in_place:
                 self.in_place.refuse_gradients(tensors)

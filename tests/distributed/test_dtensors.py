@@ -154,6 +154,7 @@ def other_placements():
     got, wanted = layer(sharded).full_tensor(), layer(x)
     found = [torch.autograd.grad(it.sin().sum(), layer.S1s)[0] for it in (got, wanted)]
     assert_close([got, found[0]], [wanted, found[1]], 1e-4)
+    assert "mul_sum runs on generic" in str(ops.explain("mul_sum", sharded, sharded))
     compiled = torch.compile(ops.mul_sum, backend="eager")
     assert_close([compiled(sharded, sharded).full_tensor()], [(x * x).sum(1)], 1e-6)
 

@@ -58,6 +58,7 @@ def on_a_small_second_card():
 
 @pytest.mark.host
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.compiles
 def test_the_largest_tiles_fit_in_99_kb(family, on_a_small_second_card):
     launches = on_a_small_second_card[family]["launches"]
     assert {it["architecture"] for it in launches} == {89}
@@ -136,6 +137,7 @@ def test_a_variant_with_too_many_threads_is_passed_over_each_time(
 
 
 @pytest.mark.host
+@pytest.mark.compiles
 def test_a_kernel_that_would_race_is_compiled_without_a_pipeline(tmp_path):
     path = tmp_path / "kernels.toml"
     path.write_text('families = ["linear_attention"]')

@@ -150,6 +150,29 @@ def test_a_subclass_that_knows_no_operation_is_named():
         ops.mul_sum(Refusing(x), x)
 
 
+class Forwarding(Boxed):
+    @classmethod
+    def __torch_dispatch__(cls, function, types, args, kwargs=None):
+        if function.namespace == "aten":
+            return super().__torch_dispatch__(function, types, args, kwargs)
+        with torch._C._DisableTorchDispatch():
+            return function(*args, **kwargs or {})
+
+
+def test_a_subclass_that_passes_itself_on_reaches_no_launch():
+    x = normal(2, 3, 4)
+    ops.mul_sum(x, x.clone())
+    with pytest.raises(TypeError, match="a Forwarding has no memory of its own"):
+        ops.mul_sum(Forwarding(x), x)
+
+
+def test_explain_runs_nothing_for_a_subclass():
+    x, weight, state = normal(1, 2, 6), normal(6, 4), normal(1, 6, 4)
+    before = state.clone()
+    found = ops.explain("causal_conv1d", Boxed(x), weight, state=state)
+    assert found.variant == "generic" and torch.equal(state, before)
+
+
 def test_a_gradient_without_memory_is_refused():
     x = normal(2, 3, 4).requires_grad_()
     with pytest.raises(TypeError, match="a gradient is a Boxed; expected a plain"):

@@ -86,6 +86,43 @@ print(len(compiled) - both)
     assert python("serve.py", cwd=tmp_path, **environment) == "1\n"  # the generic one
 
 
+@pytest.mark.host
+@pytest.mark.compiles
+def test_a_thousand_lengths_of_a_model_need_no_kernel_that_warmup_lacks(tmp_path):
+    """Planned for an H100, and not compiled."""
+    config = {"model_type": "qwen3_5_text", "dtype": "bfloat16"}
+    Path("config.json").write_text(json.dumps(config))
+    assert kernfit("init", "--model", ".") == 0 and kernfit("gen") == 0
+    Path("serve.py").write_text("""
+import random, torch
+from generated import ops
+from generated._samples import OPERATIONS
+from generated._shared.dispatch import explain, warmup
+from generated._shared.launch import card, compiler
+from generated.gated_delta_mixer import table
+
+h100, warm, chance = card.Card("sm_90", 132, 227 * 1024), set(), random.Random(0)
+for variant in table.VARIANTS:
+    if variant.assumptions.get("index_bits") == 32:
+        it = warmup.Warming(table, variant, OPERATIONS[table.NAME], h100)
+        warm |= {compiler.identity(p.launches[0]) for p in it.plans(it.launchers[0])}
+
+def empty(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+weights, needed = [empty(8192, 4), empty(32), empty(32), empty(128)], set()
+for _ in range(1000):
+    B, T = int(2 ** chance.uniform(0, 4)), int(2 ** chance.uniform(0, 13))
+    states = dict(conv_state=empty(B, 8192, 4), state=empty(B, 32, 128, 128, dtype=torch.float32))
+    tokens = [empty(B, T, *it) for it in ([8192], [32, 128], [32], [32])]
+    dispatcher, call = explain.call_of(ops.gated_delta_mixer, *tokens, *weights, key_heads=16, **states)
+    plan = dispatcher.choose(call, None, lambda plan, _: plan, h100).run
+    needed |= set(map(compiler.identity, plan.launches))
+print(len(needed) > 5, len(needed - warm))
+""")
+    assert python("serve.py", cwd=tmp_path, TRITON_INTERPRET="0") == "True 0\n"
+
+
 @pytest.mark.gpu
 def test_attention_compiles_nothing_after_warmup(tmp_path):
     Path("kernels.toml").write_text(

@@ -60,6 +60,11 @@ class Fingerprints:
 
         key = frozenset([fingerprint(tensors, extra)[0]])  # which keeps its hash
         plain = all(type(it) in (torch.Tensor, torch.nn.Parameter) for it in present)
+        for it in () if plain else present:
+            if it.numel() and not it.data_ptr():
+                raise TypeError(
+                    f"a {type(it).__name__} has no memory of its own; expected a plain tensor"
+                )
         if plain and _guards_work():
             check = tensor_guard(*present)
             if check(*present):  # not if a tensor is passed twice

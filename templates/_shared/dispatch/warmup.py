@@ -5,7 +5,7 @@ import importlib
 import itertools
 import math
 import random
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -26,10 +26,41 @@ from .variants import Variant, candidates
 SIZES = sorted(
     {n for k in range(18) for n in (2**k, 2**k + 1, 3 * 2**k)} | {260, 264, 4100, 4104}
 )
-MOST_CALLS = 6000  # planned for a variant, besides those near its samples
-MOST_KERNELS = 128  # compiled for a variant
+MOST_OF_ONE, MOST_CALLS = (
+    30000,
+    6000,
+)  # planned for a variant: for one model, and for any
+MOST_KERNELS = 128  # compiled for a variant, unless one model needs more
 
 Values = dict[str, Any]
+Options = Mapping[str, Sequence[Any]]
+
+
+def _rows(options: Options, most: int) -> Iterator[Values]:
+    """All combinations, or if they are too many, a fixed sample."""
+    if math.prod(map(len, options.values())) <= most:
+        for row in itertools.product(*options.values()):
+            yield dict(zip(options, row, strict=True))
+        return
+    chance = random.Random(0)
+
+    def skew(values: Sequence[Any]) -> int:
+        """Small sizes are drawn more often, or most calls would be too large."""
+        return chance.choice((1, 3, 9)) if len(values) > 8 else 1
+
+    for _ in range(most):
+        yield {
+            name: it[int(len(it) * chance.random() ** skew(it))]
+            for name, it in options.items()
+        }
+
+
+def _of_any_model(starts: list[Values], options: Options) -> Iterator[Values]:
+    """Each start's neighbours on every axis, then calls from all over."""
+    for start in starts:
+        for name, values in options.items():
+            yield from (start | {name: it} for it in values)
+    yield from _rows(options, MOST_CALLS)
 
 
 class Warming:
@@ -45,21 +76,30 @@ class Warming:
     def plans(self, launch: Callable[..., None]) -> list[Plan]:
         """A plan of one launch for each distinct compilation, the likeliest first."""
         found: dict[Hashable, Plan] = {}
-        for facts in self._calls():
-            results = self.signature.results(facts, Arguments([]))
-            try:
-                plan = Plan(launch, self.signature, facts, results, self.card)
-            except (DoesNotFit, ValueError):
-                continue
-            steps = {identity(it): it for it in plan.launches}
-            new = [key for key in steps if key not in found]
-            if new and candidates(self.table.VARIANTS, facts)[0] is self.variant:
-                for key in new:
-                    found[key] = copy.copy(plan)
-                    found[key].launches = [steps[key]]
+        options = self._options()
+        starts = self._starts(options)
+        for facts in self._calls(self._of_one_model(starts, options)):
+            self._add(found, launch, facts)
+        for facts in self._calls(_of_any_model(starts, options)):
             if len(found) >= MOST_KERNELS:
                 break
+            self._add(found, launch, facts)
         return list(found.values())
+
+    def _add(
+        self, found: dict[Hashable, Plan], launch: Callable[..., None], facts: Values
+    ) -> None:
+        results = self.signature.results(facts, Arguments([]))
+        try:
+            plan = Plan(launch, self.signature, facts, results, self.card)
+        except (DoesNotFit, ValueError):
+            return
+        steps = {identity(it): it for it in plan.launches}
+        new = [key for key in steps if key not in found]
+        if new and candidates(self.table.VARIANTS, facts)[0] is self.variant:
+            for key in new:
+                found[key] = copy.copy(plan)
+                found[key].launches = [steps[key]]
 
     def _options(self) -> dict[str, Sequence[Any]]:
         """The values to try for each axis and switch."""
@@ -90,30 +130,37 @@ class Warming:
                 options[name] = signature.choices.get(name) or sorted(sizes)
         return options | dict.fromkeys(self.extras["switches"], (True, False))
 
-    def _values(self) -> Iterator[Values]:
-        """Each sample and its neighbours on every axis, then calls from all over."""
-        options = self._options()
-        first = {name: it[0] for name, it in options.items()}
-        samples: list[Values] = self.extras["samples"].get(self.variant.name, [])
-        for sample in [*samples, {}]:
-            yield first | sample
-            for name, values in options.items():
-                yield from (first | sample | {name: it} for it in values)
-        if math.prod(map(len, options.values())) <= MOST_CALLS:
-            for row in itertools.product(*options.values()):
-                yield dict(zip(options, row, strict=True))
-            return
-        chance = random.Random(0)
-        for _ in range(MOST_CALLS):
-            # Small values are drawn more often, or most calls would be too large.
-            yield {
-                name: it[int(len(it) * chance.random() ** 1.7)]
-                for name, it in options.items()
-            }
+    def _starts(self, options: Options) -> list[Values]:
+        """The samples, with the family's usual value for what they leave out."""
+        starts = []
+        for sample in self.extras["samples"].get(self.variant.name, [{}]):
+            start: Values = {}
+            for name, usual in self.extras["usual"].items():
+                usual = start.get(usual, usual)  # a dtype may follow another
+                allowed = options.get(name, [usual])
+                if isinstance(usual, int) and name not in self.signature.choices:
+                    usual = min(allowed, key=lambda it: abs(it - usual))
+                start[name] = sample.get(
+                    name, usual if usual in allowed else allowed[0]
+                )
+            starts.append(
+                {name: it[0] for name, it in options.items()} | start | sample
+            )
+        return starts
 
-    def _calls(self) -> Iterator[Values]:
+    def _of_one_model(self, starts: list[Values], options: Options) -> Iterator[Values]:
+        """Calls with a start's dtypes and weights, at any batch and length."""
+        varying = [it for it in (*self.extras["varying"], "saving") if it in options]
+        for start in starts:
+            yield start
+            rows = _rows(
+                {it: options[it] for it in varying}, MOST_OF_ONE // len(starts)
+            )
+            yield from (start | it for it in rows)
+
+    def _calls(self, rows: Iterable[Values]) -> Iterator[Values]:
         signature, assumed = self.signature, self.variant.assumptions
-        for values in self._values():
+        for values in rows:
             call = SimpleNamespace(**values, **self.extras["scalars"])
             if not all(rule(call) for _, rule in signature.rules):
                 continue
