@@ -5,11 +5,10 @@ A call is a mapping of facts: each axis by name, `<tensor>_stride_<size>`,
 of a dimension of size 1, all about an absent tensor), and satisfies any assumption.
 """
 
-import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, get_args
 
 Facts = Mapping[str, Any]
 
@@ -44,7 +43,10 @@ class Product:
     sizes: tuple[str, ...]
 
     def value(self, facts: Facts) -> int:
-        return self.n * math.prod(facts.get(size, 1) for size in self.sizes)
+        product: int = self.n
+        for size in self.sizes:
+            product *= facts.get(size, 1)
+        return product
 
     def holds(self, value: int, facts: Facts) -> bool:
         return value == self.value(facts)
@@ -55,19 +57,26 @@ class Product:
 
 Loose = MultipleOf | AtMost | Product
 Assumption = Loose | bool | int | str | None
+_LOOSE = frozenset(get_args(Loose))  # quicker to ask than `isinstance`
 
 
-def holds(fact: str, assumption: Assumption, facts: Facts) -> bool:
-    if fact not in facts:
-        return True
-    if isinstance(assumption, Loose):
-        return assumption.holds(facts[fact], facts)
-    return bool(facts[fact] == assumption)
+def violations(assumptions: Mapping[str, Assumption], facts: Facts) -> Iterator[str]:
+    """The facts of a call that go against these assumptions."""
+    for fact, it in assumptions.items():
+        if fact in facts:
+            if type(it) in _LOOSE:
+                if not it.holds(facts[fact], facts):  # type: ignore[union-attr]
+                    yield fact
+            elif facts[fact] != it:
+                yield fact
 
 
 def broken(assumptions: Mapping[str, Assumption], facts: Facts) -> list[str]:
-    """The facts of a call that go against these assumptions."""
-    return [fact for fact, it in assumptions.items() if not holds(fact, it, facts)]
+    return list(violations(assumptions, facts))
+
+
+def holds(fact: str, assumption: Assumption, facts: Facts) -> bool:
+    return not any(violations({fact: assumption}, facts))
 
 
 def filled(message: str, values: Facts) -> str:

@@ -51,10 +51,10 @@ def is_sharded(tensor: object) -> bool:
 
 def check_states(signature: Signature, tensors: Tensors) -> None:
     """Raise unless kernels can write each element of each state where it lies."""
-    for index in signature.places(signature.states):
-        state, label = tensors[index], signature.inputs[index].label
-        if state is None or not state.numel():
+    for operand, state in zip(signature.inputs, tensors, strict=False):
+        if state is None or operand.name not in signature.states or not state.numel():
             continue
+        label = operand.label
         if state.is_conj() or state.is_neg():
             raise ValueError(
                 f"{label} is a lazily conjugated or negated view; expected a plain "
@@ -72,18 +72,22 @@ def check_states(signature: Signature, tensors: Tensors) -> None:
 
 
 def common_device(operands: Sequence[Operand], tensors: Tensors) -> torch.device:
-    pairs = zip(operands, tensors, strict=False)
-    (first, device), *others = ((a.label, b.device) for a, b in pairs if b is not None)
-    for name, other in others:
-        if other != device:
+    first, device = "", None
+    for operand, it in zip(operands, tensors, strict=False):
+        if it is None:
+            continue
+        if device is None:
+            first, device = operand.label, it.device
+        elif it.device != device:
             raise ValueError(
-                f"{name} is on {other}; expected {device}, where {first} is"
+                f"{operand.label} is on {it.device}; expected {device}, where {first} is"
             )
+    assert device is not None
     return device
 
 
 def number(name: str, value: object) -> float:
-    if not isinstance(value, Real):
+    if not isinstance(value, (float, Real)):  # the first is quicker to ask
         raise TypeError(f"{name} is {type(value).__name__}; expected a number")
     return float(value)
 

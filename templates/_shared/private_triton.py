@@ -16,7 +16,7 @@ from triton.runtime.errors import OutOfResources as OutOfResources
 from triton.runtime.jit import mangle_type as mangle_type
 
 Method = Callable[..., Any]
-STREAM = 3  # its place among the arguments of a loaded kernel
+PROGRAMS, STREAM = 0, 3  # their places among the arguments of a loaded kernel
 _RUNTIME = triton.knobs.runtime
 _OLDEST = triton.__version__.startswith("3.6.")
 # Triton 3.6 makes a tensor of a constant that a function returns, and 3.9 does not.
@@ -91,7 +91,7 @@ def load(compiled: Any, programs: int) -> tuple[Method, Method, list[Any]]:
     `run(*arguments)` is quick, and `hooked(arguments)` calls a profiler's hooks. Raises
     `OutOfResources`, or `TooManyThreads` where Triton would not.
     """
-    hooked = compiled[programs, 1, 1]  # loads it, and keeps it alive
+    _ = compiled[programs, 1, 1]  # loads it
     run, unwrapped = compiled.run, []
     if isinstance(run, functools.partial):
         # Triton refuses too many threads once, then leaves a launcher that raises.
@@ -108,9 +108,14 @@ def load(compiled: Any, programs: int) -> tuple[Method, Method, list[Any]]:
     # The grid, the stream, the kernel, and no hooks.
     head = [programs, 1, 1, 0, compiled.function, *unwrapped]
     head += [compiled.packed_metadata, None, None, None]
+
+    def hooked(args: list[Any]) -> None:  # which also keeps the kernel alive
+        launch = compiled[args[PROGRAMS], 1, 1]
+        _with_scratch(launch, *args[len(head) :], stream=args[STREAM])
+
     if getattr(compiled.metadata, "global_scratch_size", 0):
-        run, hooked = (functools.partial(_with_scratch, it) for it in (run, hooked))
-    return run, lambda args: hooked(*args[len(head) :], stream=args[STREAM]), head
+        run = functools.partial(_with_scratch, run)
+    return run, hooked, head
 
 
 def _with_scratch(launch: Method, *args: Any, **options: Any) -> None:

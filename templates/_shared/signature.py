@@ -1,14 +1,16 @@
 """An operation's tensors and axes, and the facts of one call of it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from math import prod
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 
-from .assumptions import filled
+from .reading import Reading, objection
+from .reading import dtype_name as dtype_name
+from .reading import either as either
 
 Tensors = Sequence[torch.Tensor | None]
 Formula = Callable[[Any], Any]
@@ -49,16 +51,7 @@ class Result(NamedTuple):
     dtype: torch.dtype
 
 
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
-def either(choices: Sequence[object]) -> str:
-    *rest, last = map(str, choices)
-    return f"{', '.join(rest)} or {last}" if rest else last
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Signature:
     inputs: Sequence[Operand]
     outputs: Sequence[Operand]
@@ -87,28 +80,17 @@ class Signature:
 
     def bind(self, arguments: Arguments) -> dict[str, Any]:
         """The axes and derived values of a call. Raises if it is not a valid one."""
-        values = dict(arguments.values)
-        for name, value in values.items():
-            self._check_choice(name, name, value)
-            if choices := self.choices.get(name):
-                values[name] = choices[choices.index(value)]  # 16.0 is cached as 16
-        present, source = [], {}
-        for operand, tensor in zip(self.inputs, arguments.tensors, strict=True):
-            if operand.when and operand.when in self.choices:
-                values.setdefault(operand.when, tensor is not None)
-            if tensor is not None:
-                present.append((operand, tensor))
-                for name in self._read(operand, tensor, values):
-                    source[name] = operand.label
-        known = SimpleNamespace(**(self.placeholders() | values))
-        for message, rule in self.rules:
-            if not rule(known):
-                raise ValueError(filled(message, vars(known)))
-        for name, formula in self.derived.items():
-            values[name] = vars(known)[name] = formula(known)
-        for operand, tensor in present:
-            self._check(operand, tensor, values, source)
-        return values
+        given, tensors = dict(arguments.values), arguments.tensors
+        for name, value in given.items():
+            if name in self.choices or name in self.maxima:
+                if problem := objection(self, name, value):
+                    raise ValueError(f"{name} {problem}")
+                if choices := self.choices.get(name):
+                    given[name] = choices[choices.index(value)]  # 16.0 is cached as 16
+        key = *given, *[None if it is None else (it.dtype, it.ndim) for it in tensors]
+        if (read := self._readings.get(key)) is None:
+            read = self._readings[key] = Reading(self, given, tensors)
+        return read(given, tensors)
 
     def placeholders(self) -> dict[str, Any]:
         """Values for the axes that only absent tensors have."""
@@ -132,81 +114,40 @@ class Signature:
     def facts(self, arguments: Arguments) -> dict[str, Any]:
         """All that a guard can ask about a call."""
         facts = self.bind(arguments)
-        results = [it.shape for it in self.results(facts, arguments) if it]
-        reach = [prod(shape) for shape in results]
-        given = [it for it in self.given if it.name in self.strided]
-        operands = [*self.inputs, *given]
+        reach = 0
+        for result in self.results(facts, arguments):
+            if result:
+                reach = max(reach, prod(result.shape))
         tensors = [*arguments.tensors, *arguments.strided]
-        for operand, tensor in zip(operands, tensors, strict=True):
+        for (aligned, strides), tensor in zip(self._layouts, tensors, strict=True):
             if tensor is None or not tensor.numel():
                 continue
-            facts[f"{operand.name}_aligned"] = tensor.data_ptr() % 16 == 0
-            steps = list(zip(operand.dims, tensor.shape, tensor.stride(), strict=True))
-            for dim, size, stride in steps:
+            facts[aligned], last = tensor.data_ptr() % 16 == 0, 0
+            for fact, size, stride in zip(
+                strides, tensor.shape, tensor.stride(), strict=True
+            ):
                 if size > 1:
-                    facts[f"{operand.name}_stride_{dim}"] = stride
-            reach.append(sum((size - 1) * stride for _, size, stride in steps))
-        sizes = [facts.get(dim, 0) for it in self.inputs for dim in it.dims]
-        small = (
-            max(reach, default=0) <= MAX_OFFSET and max(sizes, default=0) <= MAX_SIZE
-        )
-        facts["index_bits"] = 32 if small else 64
+                    facts[fact] = stride
+                    last += (size - 1) * stride
+            if last > reach:
+                reach = last
+        largest = max([facts.get(it, 0) for it in self._sizes], default=0)
+        facts["index_bits"] = 32 if reach <= MAX_OFFSET and largest <= MAX_SIZE else 64
         return facts
 
-    def _read(
-        self, operand: Operand, tensor: torch.Tensor, values: dict[str, Any]
-    ) -> list[str]:
-        """Take from a tensor the axes that no earlier one gave, and name them."""
-        if tensor.ndim != len(operand.dims):
-            raise ValueError(
-                f"{operand.label} has shape {list(tensor.shape)}; expected "
-                f"{len(operand.dims)} dimensions, [{', '.join(operand.dims)}]"
-            )
-        found: dict[str, Any] = dict(zip(operand.dims, tensor.shape, strict=True))
-        if operand.dtype in self.choices:
-            found[operand.dtype] = dtype_name(tensor.dtype)
-        new = [name for name in found if name not in (*values, *self.derived)]
-        for name in new:
-            values[name] = found[name]
-            if name == operand.dtype:
-                if found[name] not in self.choices[name]:
-                    raise TypeError(
-                        f"{operand.label} has dtype {found[name]}; "
-                        f"expected {either(self.choices[name])}"
-                    )
-            else:
-                subject = f"{operand.label} has shape {list(tensor.shape)}: {name}"
-                self._check_choice(subject, name, found[name])
-        return new
+    @cached_property
+    def _readings(self) -> dict[Hashable, Reading]:
+        return {}
 
-    def _check_choice(self, subject: str, name: str, value: Any) -> None:
-        if name in self.choices and value not in self.choices[name]:
-            expected = either([repr(it) for it in self.choices[name]])
-            raise ValueError(f"{subject} is {value!r}; expected {expected}")
-        if name in self.maxima and value > self.maxima[name]:
-            raise ValueError(
-                f"{subject} is {value}; expected at most {self.maxima[name]}"
-            )
+    @cached_property
+    def _sizes(self) -> set[str]:
+        return {dim for it in self.inputs for dim in it.dims}
 
-    def _check(
-        self,
-        operand: Operand,
-        tensor: torch.Tensor,
-        values: Mapping[str, Any],
-        source: Mapping[str, str],
-    ) -> None:
-        dtype = values.get(operand.dtype, operand.dtype)
-        if dtype_name(tensor.dtype) != dtype:
-            like = (
-                f", as {source[operand.dtype]} has" if operand.dtype in source else ""
-            )
-            raise TypeError(
-                f"{operand.label} has dtype {dtype_name(tensor.dtype)}; "
-                f"expected {dtype}{like}"
-            )
-        expected = [values[dim] for dim in operand.dims]
-        if list(tensor.shape) != expected:
-            raise ValueError(
-                f"{operand.label} has shape {list(tensor.shape)}; "
-                f"expected [{', '.join(operand.dims)}] = {expected}"
-            )
+    @cached_property
+    def _layouts(self) -> list[tuple[str, list[str]]]:
+        """For each tensor that has strides, the facts of its alignment and of those."""
+        given = [it for it in self.given if it.name in self.strided]
+        return [
+            (f"{it.name}_aligned", [f"{it.name}_stride_{dim}" for dim in it.dims])
+            for it in (*self.inputs, *given)
+        ]

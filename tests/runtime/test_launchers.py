@@ -6,21 +6,31 @@ import os
 import pytest
 import stub_driver
 import torch
+import triton
+import triton.language as tl
 from conftest import ROOT
 from generating import python
+from triton.backends.compiler import GPUTarget
+from triton.compiler import make_backend
+from triton.runtime.jit import create_function_from_signature
 
 from kernfit import ops
 from kernfit.kernels._shared.dispatch.explain import call_of
 from kernfit.kernels._shared.launch.card import Card
-from kernfit.kernels._shared.launch.plan import Buffer
+from kernfit.kernels._shared.launch.compiler import identity
+from kernfit.kernels._shared.launch.plan import Buffer, Launch
 
 pytestmark = pytest.mark.host
 
+NORM = dict(dtype="bfloat16", width=128)
 STEP = dict(dtype="bfloat16", B=1, T=1, H=16, HV=32, in_place=True, remembers=True)
 # Floats, absent tensors, a workspace, an overlapping launch and a cluster. No size is a
 # multiple of just 4 or 8, for which we compile another kernel than Triton would.
 CALLS = [
-    ["gated_rms_norm", dict(dtype="bfloat16", outer=16, width=128)],
+    # The first two share a kernel, on grids of their own.
+    ["gated_rms_norm", NORM | dict(outer=16, inner=32)],
+    ["gated_rms_norm", NORM | dict(outer=4097, inner=48)],
+    ["gated_rms_norm", NORM | dict(outer=16, inner=1)],
     ["causal_conv1d", dict(dtype="float32", B=1, T=70, D=32, W=3, history=3)],
     ["gated_delta_mixer", STEP | dict(W=4, history=4)],
 ]
@@ -41,7 +51,42 @@ def test_the_driver_is_given_what_triton_would_give_it(tmp_path):
         assert it["ours"] == it["hooked"] == it["theirs"], it["kernel"]
         assert it["ours"][1] == stub_driver.STREAM and it["ours"][-1]
         assert it["exits"] == 1
+    (grid, *_, kernel, _), second, third = (it["ours"] for it in launches[:3])
+    assert grid != second[0] and kernel == second[3] != third[3]
     assert [stub_driver.Recorder.CLUSTER, 8, 1, 1] in launches[-1]["ours"][2]
+
+
+class Count(int):
+    pass
+
+
+def some(plain, constant: tl.constexpr, opaque, unaligned):
+    pass
+
+
+@pytest.mark.parametrize("place", range(4))
+@pytest.mark.parametrize("fine_grain", [False, True])
+def test_launches_share_a_kernel_only_where_triton_would(place, fine_grain):
+    kernel = triton.JITFunction(
+        some, do_not_specialize=["opaque"], do_not_specialize_on_alignment=["unaligned"]
+    )
+    backend = make_backend(GPUTarget("cuda", 90, 32))
+    bind = create_function_from_signature(kernel.signature, kernel.params, backend)
+    integers = [0, 1, 2, 4, 8, 16, 17, 48, 2**31 - 16, 2**31, 2**31 + 1, 2**63, -1, -16]
+    integers += [-(2**31), -(2**31) - 16]
+    others = [None, True, False, 0.5, 16.0, (3, 5), (3, 16)]
+    buffers = [
+        Buffer(slot, dtype, aligned)
+        for slot in range(2)
+        for dtype in (torch.float16, torch.float32)
+        for aligned in (True, False)
+    ]
+    theirs, values = {}, [*integers, Count(3), Count(16), *others, *buffers]
+    for value in values:
+        args = tuple(value if it == place else 3 for it in range(4))
+        ours = identity(Launch(kernel, 1, args, {}, fine_grain))
+        assert theirs.setdefault(ours, bind(*args)[1]) == bind(*args)[1], value
+    assert place == 1 or len(theirs) < len(values) - 5  # and many do share one
 
 
 @pytest.mark.parametrize(

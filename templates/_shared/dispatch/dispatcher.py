@@ -2,9 +2,10 @@
 
 import functools
 import importlib
+import operator
 import os
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,7 +21,7 @@ from .fingerprints import Fingerprints, fingerprint
 from .recording import record
 from .slabs import in_slabs
 from .steering import STEERING
-from .variants import Explanation, Variant, candidates, explanation
+from .variants import Explanation, Variant, candidates, explanation, matching
 
 if INTERPRETED:
     from ..interpreter.interpreted import Interpreted
@@ -96,11 +97,16 @@ class Dispatcher:
             key, pointers = self._fingerprints.of(tensors, (options, forced))
             decision = self.cache.get(key)
         except (AttributeError, TypeError, RuntimeError):
-            decision = None  # the checks below name the bad argument
+            key = decision = None  # the checks below name the bad argument
         if decision is None:
-            tensors = self.readable(tensors)
-            decision, pointers = self._decide(tensors, options, forced)
-        elif decision.variant.generic and not forced:
+            given, tensors = tensors, self.readable(tensors)
+            call = self._runnable(tensors, options)
+            if key is None or any(map(operator.is_not, given, tensors)):
+                key, pointers = self._fingerprints.of(tensors, (options, forced))
+                decision = self.cache.get(key)
+            if decision is None:
+                decision = self._decide(key, call, forced)
+        if decision.variant.generic and not forced:
             self._refuse_if_strict(decision.call)
         facts = decision.call.facts
         for index, check, label, size in self._checked:
@@ -155,9 +161,9 @@ class Dispatcher:
             break
         return explanation(self.name, self.variants, chosen, call.facts)
 
-    def _eligible(self, call: Call, forced: str | None) -> list[Variant]:
+    def _eligible(self, call: Call, forced: str | None) -> Iterable[Variant]:
         if forced is None:
-            return candidates(self.variants, call.facts)
+            return matching(self.variants, call.facts)
         for variant in self.variants:
             if variant.name == forced:
                 for fact in broken(variant.assumptions, call.facts):
@@ -172,9 +178,7 @@ class Dispatcher:
             why = explanation(self.name, self.variants, self.variants[-1], call.facts)
             raise NotSpecialized(f"KERNFIT_STRICT is set, and {why}")
 
-    def _decide(
-        self, tensors: Tensors, options: Hashable, forced: str | None
-    ) -> tuple[Decision, list[int]]:
+    def _runnable(self, tensors: Tensors, options: Hashable) -> Call:
         call = self.inspect(tensors, options)
         kind = call.device.type
         if kind != "cuda" and not (INTERPRETED and kind == "cpu"):
@@ -182,18 +186,16 @@ class Dispatcher:
                 f"{self.signature.inputs[0].name} is on {call.device}; expected a GPU. "
                 "CPU tensors run if TRITON_INTERPRET=1 is set before Triton is imported"
             )
-        key, pointers = self._fingerprints.of(tensors, (options, forced))
-        decision = self.cache.get(key)
-        if decision is None:
-            record(self.name, call.facts)
-            decision = self.choose(call, forced)
-            with self._lock:
-                self.cache[key] = decision
-                if len(self.cache) > CACHE_SIZE:
-                    del self.cache[next(iter(self.cache))]
-        elif decision.variant.generic and not forced:
-            self._refuse_if_strict(call)
-        return decision, pointers
+        return call
+
+    def _decide(self, key: Hashable, call: Call, forced: str | None) -> Decision:
+        record(self.name, call.facts)
+        decision = self.choose(call, forced)
+        with self._lock:
+            self.cache[key] = decision
+            if len(self.cache) > CACHE_SIZE:
+                del self.cache[next(iter(self.cache))]
+        return decision
 
 
 class NotSpecialized(RuntimeError, ValueError):

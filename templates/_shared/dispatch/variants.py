@@ -1,10 +1,10 @@
 """Which variant serves a call, and why."""
 
 import importlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from ..assumptions import Assumption, Facts, broken, complaint
+from ..assumptions import Assumption, Facts, broken, complaint, violations
 
 NEAR_MISSES = 3
 
@@ -27,16 +27,20 @@ class Variant:
         """The launch functions to try on a card, best first."""
         modules = [self.tuned.get(architecture, self.name), self.name]
         return [
-            importlib.import_module(f".{module}", package).launch
+            importlib.import_module(f"{package}.{module}").launch
             for module in dict.fromkeys(modules)
         ]
 
 
-def candidates(variants: Sequence[Variant], facts: Facts) -> list[Variant]:
+def matching(variants: Sequence[Variant], facts: Facts) -> Iterator[Variant]:
     """The variants whose guards hold, best first. A table ends with its generic one."""
-    return [
-        it for it in variants if it.dispatched and not broken(it.assumptions, facts)
-    ]
+    for it in variants:
+        if it.dispatched and not any(violations(it.assumptions, facts)):
+            yield it
+
+
+def candidates(variants: Sequence[Variant], facts: Facts) -> list[Variant]:
+    return list(matching(variants, facts))
 
 
 @dataclass(frozen=True)

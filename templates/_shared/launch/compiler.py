@@ -2,11 +2,19 @@
 
 import functools
 from collections.abc import Callable, Hashable
+from math import gcd
 from typing import Any
 
+import torch
+
 from ..private_triton import compile_for, current_target, mangle_type, parameters
+from ..signature import MAX_OFFSET
 from .plan import Buffer, DoesNotFit, Launch
 from .races import overwrites_an_operand
+
+_SIMPLE = frozenset([Buffer, int, float, bool, type(None)])
+# By `id`, as a kernel is slow to hash. Each is held, so that its `id` stays its own.
+_PARAMETERS: dict[int, tuple[list[tuple[bool, bool, bool]], Any]] = {}
 
 
 def fitted(launch: Launch, build: Callable[..., Any], shared_memory: int) -> Any:
@@ -36,28 +44,45 @@ def specialization(launch: Launch) -> tuple[tuple[Any, ...], ...]:
     8 and 4 noted too, which keeps the loads of a row of 3000 elements wide. A third
     part marks a `narrow` buffer.
     """
-    grains = (16, 8, 4) if launch.fine_grain else (16,)
+    least = 4 if launch.fine_grain else 16
     found: list[tuple[Any, ...]] = []
-    for (constexpr, ones, multiples), arg in zip(
-        parameters(launch.kernel), launch.args, strict=True
-    ):
-        if constexpr or arg is None or (ones and type(arg) is int and arg == 1):
+    if (noted := _PARAMETERS.get(id(launch.kernel))) is None:
+        noted = _PARAMETERS[id(launch.kernel)] = (
+            parameters(launch.kernel),
+            launch.kernel,
+        )
+    for (constexpr, ones, multiples), arg in zip(noted[0], launch.args, strict=True):
+        if constexpr or arg is None:
             found.append(("constexpr", arg))
-        elif not multiples:
-            found.append((mangle_type(arg), 1))
-        elif isinstance(arg, Buffer):
-            found.append((mangle_type(arg), 16 if arg.aligned else 1))
+        elif type(arg) is int:
+            if ones and arg == 1:
+                found.append(("constexpr", 1))
+            else:
+                kind = "i32" if 0 <= arg <= MAX_OFFSET else mangle_type(arg)
+                found.append(
+                    (kind, gcd(arg, 16) if multiples and not arg % least else 1)
+                )
+        elif type(arg) is Buffer:
+            found.append(
+                _pointer(arg.dtype, multiples and arg.aligned, multiples and arg.narrow)
+            )
         else:
-            whole = [it for it in grains if type(arg) is int and arg % it == 0]
-            found.append((mangle_type(arg), max(whole, default=1)))
-        if multiples and isinstance(arg, Buffer) and arg.narrow:
-            found[-1] += (True,)
+            found.append((mangle_type(arg), 1))
     return tuple(found)
 
 
+@functools.cache
+def _pointer(dtype: torch.dtype, aligned: bool, narrow: bool) -> tuple[Any, ...]:
+    return mangle_type(Buffer(0, dtype)), 16 if aligned else 1, *[True] * narrow
+
+
 def identity(launch: Launch) -> Hashable:
-    """Equal for two launches that one compilation serves."""
-    return id(launch.kernel), *launch.options.items(), specialization(launch)
+    """Equal for two launches only if one compilation serves both."""
+    found = id(launch.kernel), *launch.options.items(), specialization(launch)
+    if _SIMPLE.issuperset(map(type, launch.args)):
+        return found
+    # Triton may look into others, such as a tuple, so each value counts.
+    return found, *(it for it in launch.args if type(it) not in _SIMPLE)
 
 
 def compile_here(launch: Launch, device: int, **options: Any) -> Any:

@@ -1,19 +1,30 @@
 """Compiles a plan for a GPU, and replays it with little host time."""
 
 import functools
+from collections.abc import Hashable
 from typing import Any
 
 import torch
 
 from ..private_torch import current_device, current_stream
-from ..private_triton import STREAM, OutOfResources, TooManyThreads, load, profiled
+from ..private_triton import (
+    PROGRAMS,
+    STREAM,
+    OutOfResources,
+    TooManyThreads,
+    load,
+    profiled,
+)
 from ..signature import Tensors
 from .card import card_of
-from .compiler import compile_here, fitted
+from .compiler import compile_here, fitted, identity
 from .plan import Buffer, DoesNotFit, Launch, Plan
 from .threads import load_ahead
 
 Results = list[torch.Tensor | None]
+
+# By card and identity. Each holds its kernel, so that no other can get that `id`.
+_KERNELS: dict[Hashable, tuple[Any, Any, list[Any], Any]] = {}
 
 
 def allocate(plan: Plan, device: torch.device) -> Results:
@@ -32,24 +43,31 @@ class Launcher:
 
     def __init__(self, plan: Plan, device: torch.device) -> None:
         self.plan, self.device, self.index = plan, device, device.index
-        with torch.cuda.device(device):
-            if len(plan.launches) > 1:
-                load_ahead(plan.launches, device, self._prepare)
-            self.steps = [self._prepare(launch) for launch in plan.launches]
+        self.steps = [self._prepare(launch) for launch in plan.launches]
 
     def _prepare(self, launch: Launch) -> tuple[Any, Any, list[Any], list[Any]]:
-        build = functools.partial(compile_here, launch, self.index)
-        compiled = fitted(launch, build, card_of(self.device).shared_memory)
-        try:
-            run, hooked, head = load(compiled, launch.programs)
-        except (OutOfResources, TooManyThreads) as problem:
-            raise DoesNotFit(str(problem)) from problem
+        key = self.index, identity(launch)
+        if (loaded := _KERNELS.get(key)) is None:
+            with torch.cuda.device(self.device):
+                load_ahead(self.plan.launches, self.device, self._load)
+                loaded = _KERNELS[key] = self._load(launch)
+        run, hooked, head, _ = loaded
         addresses = [
             (position, arg.slot, arg.offset)
             for position, arg in enumerate(launch.args, len(head))
-            if isinstance(arg, Buffer)
+            if type(arg) is Buffer
         ]
-        return run, hooked, [*head, *launch.args], addresses
+        template = [*head, *launch.args]
+        template[PROGRAMS] = launch.programs
+        return run, hooked, template, addresses
+
+    def _load(self, launch: Launch) -> tuple[Any, Any, list[Any], Any]:
+        build = functools.partial(compile_here, launch, self.index)
+        compiled = fitted(launch, build, card_of(self.device).shared_memory)
+        try:
+            return *load(compiled, launch.programs), launch.kernel
+        except (OutOfResources, TooManyThreads) as problem:
+            raise DoesNotFit(str(problem)) from problem
 
     def __call__(self, tensors: Tensors, pointers: list[int]) -> Results:
         """`pointers`, the addresses of the tensors, grows by those of the results."""

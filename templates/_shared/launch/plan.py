@@ -1,6 +1,7 @@
 """The allocations and launches of one kind of call, worked out once."""
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from math import prod
 from typing import Any
@@ -29,7 +30,8 @@ class DoesNotFit(RuntimeError):
     """This variant cannot serve the call on this card; the next one may."""
 
 
-@dataclass(frozen=True)
+# Neither of these is ever changed, but a frozen class is four times as slow to make.
+@dataclass(unsafe_hash=True, slots=True)
 class Buffer:
     """Stands for a tensor in a plan: an input, a result or a part of the workspace.
 
@@ -50,7 +52,7 @@ class Buffer:
         return 0 if self.aligned else self.dtype.itemsize
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Launch:
     kernel: Any
     programs: int
@@ -59,13 +61,54 @@ class Launch:
     fine_grain: bool
 
 
-def _span(operand: Operand, values: Facts) -> int:
+def _span(operand: Operand, values: Facts, facts: Facts) -> int:
     """No fewer than the elements from a tensor's first to its last."""
     sizes = [values[dim] for dim in operand.dims]
-    strides = [values.get(f"{operand.name}_stride_{it}") for it in operand.dims]
+    strides = [facts.get(f"{operand.name}_stride_{it}") for it in operand.dims]
     if all(it is None for it in strides):  # as it is contiguous
         return prod(sizes)
     return 1 + sum((n - 1) * (it or 0) for n, it in zip(sizes, strides, strict=True))
+
+
+class _StandIns:
+    """The values that launch code can name, for calls of one operation on one card."""
+
+    def __init__(self, signature: Signature, card: Card) -> None:
+        self.operands = [*signature.inputs, *signature.given, *signature.outputs]
+        self.is_amd, self.capability = card.is_amd, card.cuda_capability
+        self.defaults = signature.placeholders() | vars(card)
+        self.defaults["cuda_capability"] = self.capability
+        deciding: list[str] = []
+        for name, dims, dtype, when, _ in self.operands:
+            self.defaults |= {f"{name}_stride_{dim}": 0 for dim in dims}
+            deciding += filter(None, (dtype, when, f"{name}_aligned"))
+        self.deciding = list(dict.fromkeys(deciding))
+        self.buffers: dict[Hashable, dict[str, Buffer | None]] = {}
+
+    def of(self, facts: Facts) -> dict[str, Any]:
+        values = {**self.defaults, **facts}
+        key = tuple(map(values.get, self.deciding))
+        if key not in self.buffers:
+            self.buffers[key] = {
+                it.name: self._buffer(slot, values)
+                for slot, it in enumerate(self.operands)
+            }
+        values |= self.buffers[key]
+        for it in self.operands if self.is_amd else ():
+            if buffer := values[it.name]:
+                nbytes = _span(it, values, facts) * buffer.dtype.itemsize
+                values[it.name] = replace(buffer, narrow=nbytes <= MAX_OFFSET)
+        return values
+
+    def _buffer(self, slot: int, values: Facts) -> Buffer | None:
+        name, _, dtype, when, _ = self.operands[slot]
+        if when and not values[when]:
+            return None
+        element = TORCH_DTYPES[TRITON_DTYPES[values.get(dtype, dtype)]]
+        return Buffer(slot, element, values.get(f"{name}_aligned", True))
+
+
+_stand_ins = functools.cache(_StandIns)
 
 
 class Plan:
@@ -83,35 +126,28 @@ class Plan:
         self.signature, self.module = signature, launch.__module__
         self.launches: list[Launch] = []
         self.workspace, self.slabs = 0, 1
-        self._workspace_slot = (
-            len(signature.inputs) + len(signature.given) + len(results)
-        )
-
-        values: dict[str, Any] = {"cuda_capability": card.cuda_capability}
-        values |= signature.placeholders() | dict(facts) | vars(card)
-        named = {
-            name: TRITON_DTYPES.get(value, value) if isinstance(value, str) else value
-            for name, value in values.items()
-        }
-        operands = [*signature.inputs, *signature.given, *signature.outputs]
-        for slot, (name, dims, dtype, when, _) in enumerate(operands):
-            element = TORCH_DTYPES[TRITON_DTYPES[values.get(dtype, dtype)]]
-            buffer = Buffer(slot, element, values.get(f"{name}_aligned", True))
-            if card.is_amd and (not when or values[when]):
-                nbytes = _span(operands[slot], values) * element.itemsize
-                buffer = replace(buffer, narrow=nbytes <= MAX_OFFSET)
-            named[name] = None if when and not values[when] else buffer
-            for dim in dims:
-                named.setdefault(f"{name}_stride_{dim}", 0)
-
-        shapes = [it.shape for it in results if it] + [
-            tuple(values[dim] for dim in it.dims)
-            for it in signature.inputs
-            if it.name in signature.states and named[it.name]
-        ]
-        if any(map(prod, shapes)):
+        self._stand_ins = _stand_ins(signature, card)
+        values = self._stand_ins.of(facts)
+        if self._writes(values):
             parameters = launch.__code__.co_varnames[1 : launch.__code__.co_argcount]
-            launch(self, *(named[name] for name in parameters))
+            launch(
+                self,
+                *[
+                    TRITON_DTYPES.get(it, it) if isinstance(it, str) else it
+                    for it in map(values.__getitem__, parameters)
+                ],
+            )
+
+    def _writes(self, values: Facts) -> bool:
+        """Whether any result or state has an element."""
+        for result in self.results:
+            if result and prod(result.shape):
+                return True
+        return any(
+            prod(values[dim] for dim in it.dims)
+            for it in self.signature.inputs
+            if it.name in self.signature.states and values[it.name]
+        )
 
     def scratch(self, shape: Sequence[int], dtype: tl.dtype, bits: int = 64) -> Buffer:
         """An uninitialized contiguous tensor that lives for one call."""
@@ -119,9 +155,9 @@ class Plan:
             raise DoesNotFit
         element = TORCH_DTYPES[dtype]
         nbytes = prod(shape) * element.itemsize
-        narrow = self.card.is_amd and nbytes <= MAX_OFFSET
+        narrow = self._stand_ins.is_amd and nbytes <= MAX_OFFSET
         buffer = Buffer(
-            self._workspace_slot, element, True, self.workspace, nbytes, narrow
+            len(self._stand_ins.operands), element, True, self.workspace, nbytes, narrow
         )
         self.workspace += nbytes + -nbytes % 256
         return buffer
@@ -140,7 +176,7 @@ class Plan:
         if programs:
             if not self.card.architecture.startswith("sm_"):
                 options.pop("maxnreg", None)
-            if self.card.cuda_capability < 90:
+            if self._stand_ins.capability < 90:
                 options.pop("launch_pdl", None)
                 options.pop("num_ctas", None)
             options["enable_fp_fusion"] = True
