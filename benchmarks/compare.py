@@ -1,6 +1,6 @@
 """Times kernfit beside its rivals on one GPU, checks every result, and draws the chart.
 
-python -m benchmarks.compare [PATTERN ...] [--out FOLDER]
+python -m benchmarks.compare [PATTERN ...] [--sweep] [--out FOLDER]
 """
 
 import json
@@ -15,8 +15,9 @@ from typing import Annotated, Any
 import torch
 import typer
 
-from benchmarks.report import draw, markdown
+from benchmarks.report import draw, markdown, summary
 from benchmarks.rivals import HAS_FLA, Function, rivals
+from benchmarks.sweep import sweep
 from benchmarks.workloads import WORKLOADS, Workload
 from kernfit import ops
 from kernfit.family.loading import load_families
@@ -118,6 +119,9 @@ def main(
     ] = ROOT
     / "build"
     / "bench",
+    shapes: Annotated[
+        bool, typer.Option("--sweep", help="Random shapes that no variant is cut for.")
+    ] = False,
 ) -> None:
     if not torch.cuda.is_available():
         raise SystemExit("error: the comparison needs a GPU, and there is none")
@@ -135,7 +139,7 @@ def main(
         "workloads": {},
     }
     out.mkdir(parents=True, exist_ok=True)
-    for name, build in WORKLOADS.items():
+    for name, build in (sweep() if shapes else WORKLOADS).items():
         if not patterns or any(it in name for it in patterns):
             torch.manual_seed(0)
             row = results["workloads"][name] = compare(name.partition("/")[0], build())
@@ -147,7 +151,8 @@ def main(
             (out / "results.json").write_text(json.dumps(results, indent=1))
     if not results["workloads"]:
         raise SystemExit(f"error: no workload's name holds any of {patterns}")
-    (out / "results.md").write_text(markdown(results), "utf-8")
+    tables = [summary(results)] * shapes + [markdown(results)]
+    (out / "results.md").write_text("\n".join(tables), "utf-8")
     draw(results, out / "speedups.png")
     print(f"The table and the chart are in {out}")
 

@@ -1,5 +1,6 @@
 """The comparison's results as a table and as a chart."""
 
+import statistics
 from pathlib import Path
 from typing import Any
 
@@ -30,17 +31,35 @@ def markdown(results: dict[str, Any]) -> str:
     return "\n".join(lines) + "\n"
 
 
-def draw(results: dict[str, Any], path: Path) -> None:
-    from matplotlib.figure import Figure
-
-    ratios = {
-        name.replace("/", ": "): (
-            row["runs"][rival]["gpu"] / row["runs"]["kernfit"]["gpu"],
-            rival,
-        )
+def speedups(results: dict[str, Any]) -> dict[str, tuple[float, str]]:
+    """For each workload that has one, the best rival's time over ours, and its name."""
+    return {
+        name: (row["runs"][rival]["gpu"] / row["runs"]["kernfit"]["gpu"], rival)
         for name, row in results["workloads"].items()
         if (rival := best_rival(row))
     }
+
+
+def summary(results: dict[str, Any]) -> str:
+    """A row for the workloads whose names agree up to a colon."""
+    groups: dict[str, list[tuple[float, str]]] = {}
+    for name, (ratio, _) in speedups(results).items():
+        kind, _, sizes = name.partition(": ")
+        groups.setdefault(kind.replace("/", ": "), []).append((ratio, sizes))
+    lines = [
+        "| Kind | Shapes with a rival | Median | Worst | At |",
+        "|---|--:|--:|--:|---|",
+    ]
+    for kind, rows in groups.items():
+        median, (worst, sizes) = statistics.median(it for it, _ in rows), min(rows)
+        lines.append(f"| {kind} | {len(rows)} | {median:.2f} | {worst:.2f} | {sizes} |")
+    return "\n".join(lines) + "\n"
+
+
+def draw(results: dict[str, Any], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    ratios = {name.replace("/", ": "): it for name, it in speedups(results).items()}
     figure = Figure(figsize=(9, 1.2 + 0.25 * len(ratios)), layout="constrained")
     axes = figure.subplots()
     for place, (ratio, rival) in enumerate(ratios.values()):

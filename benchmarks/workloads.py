@@ -85,10 +85,17 @@ def solve_tril(B: int, T: int, H: int, BT: int, packed: bool = False) -> Workloa
 
 
 def sketched(
-    rows: int, width: int, rank: int, dtype: torch.dtype = BF16, train: bool = False
+    rows: int,
+    width: int,
+    rank: int,
+    dtype: torch.dtype = BF16,
+    train: bool = False,
+    terms: int = 2,
 ) -> Workload:
-    down = [normal(2, width, rank, dtype=dtype, scale=width**-0.5) for _ in range(2)]
-    up = [normal(2, rank, width, dtype=dtype, scale=rank**-0.5) for _ in range(2)]
+    down = [
+        normal(terms, width, rank, dtype=dtype, scale=width**-0.5) for _ in range(2)
+    ]
+    up = [normal(terms, rank, width, dtype=dtype, scale=rank**-0.5) for _ in range(2)]
     x, bias = normal(rows, width, dtype=dtype), normal(width, dtype=dtype, scale=0.1)
     return Workload([x, down[0], *up, down[1], bias], trained=(0, 1, 2, 5) * train)
 
@@ -148,9 +155,11 @@ def ssd(
     return Workload(inputs, options, tuple(range(6)) * train, states)
 
 
-def ssd_mixer(B: int, T: int, groups: int, heads: int, train: bool = False) -> Workload:
+def ssd_mixer(
+    B: int, T: int, groups: int, heads: int, N: int = 128, train: bool = False
+) -> Workload:
     (A_log, dt_bias), new = rates(heads), partial(normal, dtype=BF16)
-    width, D = heads * 64, heads * 64 + 256 * groups
+    width, D = heads * 64, heads * 64 + 2 * N * groups
     tokens = [new(B, T, D), new(B, T, width), new(B, T, heads)]
     weights = [
         new(D, 4, scale=0.5),
@@ -160,7 +169,7 @@ def ssd_mixer(B: int, T: int, groups: int, heads: int, train: bool = False) -> W
         dt_bias,
         new(width),
     ]
-    states = {"conv_state": new(B, D, 4), "state": normal(B, heads, 64, 128).mT}
+    states = {"conv_state": new(B, D, 4), "state": normal(B, heads, 64, N).mT}
     trained = tuple(range(9)) * train
     return Workload(
         tokens + weights, {"groups": groups}, trained, states if T == 1 else {}
@@ -177,12 +186,19 @@ def gated_norm(*shape: int, train: bool = False) -> Workload:
     return Workload(inputs, trained=(0, 1, 2) * train)
 
 
-def delta_mixer(B: int, T: int, train: bool = False) -> Workload:
-    H, HV, size = 16, 32, 128
-    D, new = (2 * H + HV) * size, partial(normal, dtype=BF16)
-    tokens = [new(B, T, D), new(B, T, HV, size), new(B, T, HV), new(B, T, HV)]
-    weights = [new(D, 4, scale=0.5), *rates(HV), new(size)]
-    states = {"conv_state": new(B, D, 4), "state": normal(B, HV, size, size)}
+def delta_mixer(
+    B: int,
+    T: int,
+    H: int = 16,
+    HV: int = 32,
+    K: int = 128,
+    V: int = 128,
+    train: bool = False,
+) -> Workload:
+    D, new = 2 * H * K + HV * V, partial(normal, dtype=BF16)
+    tokens = [new(B, T, D), new(B, T, HV, V), new(B, T, HV), new(B, T, HV)]
+    weights = [new(D, 4, scale=0.5), *rates(HV), new(V)]
+    states = {"conv_state": new(B, D, 4), "state": normal(B, HV, K, V)}
     trained = tuple(range(8)) * train
     return Workload(
         tokens + weights, {"key_heads": H}, trained, states if T == 1 else {}

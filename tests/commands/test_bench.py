@@ -4,11 +4,15 @@ import json
 import sys
 
 import pytest
+import torch
 from conftest import GPU, ROOT
 from fitting import kernfit
 
+from kernfit import ops
+
 sys.path.insert(0, str(ROOT))
-from benchmarks.report import best_rival, markdown  # noqa: E402
+from benchmarks import lengths, sweep  # noqa: E402
+from benchmarks.report import best_rival, markdown, summary  # noqa: E402
 
 
 @pytest.fixture
@@ -48,3 +52,42 @@ def test_an_inaccurate_rival_is_not_the_best_and_a_loss_is_shown():
     assert best_rival(row) == "exact"
     last = markdown({"workloads": {"a/b": row}}).splitlines()[-1]
     assert last == "| a: b | `[4]` | 5 | 10.0 | 1e-06 | exact | 8.0 | 1e-07 | 0.80 |"
+
+
+@pytest.mark.host
+def test_a_sweep_is_summed_up_by_its_median_and_its_worst():
+    def row(**rivals):
+        runs = {name: {"gpu": it, "error": 0} for name, it in rivals.items()}
+        return {"tolerance": 1e-5, "runs": runs | {"kernfit": {"gpu": 10.0}}}
+
+    rows = {f"a/forward: {n} 8": row(FLA=n) for n in (30, 9, 12)}
+    rows |= {"a/forward: alone": row(), "a/training: 1 8": row(FLA=20, other=50)}
+    assert summary({"workloads": rows}).splitlines()[2:] == [
+        "| a: forward | 3 | 1.20 | 0.90 | 9 8 |",
+        "| a: training | 1 | 2.00 | 2.00 | 1 8 |",
+    ]
+
+
+class WithoutMemory(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        moved = {"device": "meta"} if "device" in (kwargs or {}) else {}
+        return function(*args, **(kwargs or {}) | moved)
+
+
+def is_specialized(operation, build, *sizes):
+    with WithoutMemory():
+        it = build(*sizes)
+    return ops.explain(operation, *it.inputs, **it.options).specialized
+
+
+@pytest.mark.host
+def test_the_sweep_meets_no_specialized_variant_and_the_lengths_no_other():
+    shapes = sweep.sweep()
+    assert len(shapes) == sweep.SHAPES * (2 * len(sweep.KINDS) - 1)
+    for name, build in shapes.items():
+        if "forward" in name:
+            assert not is_specialized(name.partition("/")[0], build), name
+    assert {it.partition("/")[0] for it in shapes} == set(lengths.CALLS)
+    for name, build in lengths.CALLS.items():
+        for length in lengths.lengths()[:3]:
+            assert is_specialized(name, build, length), (name, length)
