@@ -30,7 +30,7 @@ class DoesNotFit(RuntimeError):
     """This variant cannot serve the call on this card; the next one may."""
 
 
-# Neither of these is ever changed, but a frozen class is four times as slow to make.
+# Neither of these is ever changed, but a frozen class is slow to make.
 @dataclass(unsafe_hash=True, slots=True)
 class Buffer:
     """Stands for a tensor in a plan: an input, a result or a part of the workspace.
