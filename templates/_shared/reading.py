@@ -1,15 +1,29 @@
 """Takes the axes of a call from its tensors, and says what is wrong with a bad one."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import torch
 
 from .assumptions import filled
 
-if TYPE_CHECKING:
-    from .signature import Operand, Signature, Tensors
+Tensors = Sequence[torch.Tensor | None]
+Formula = Callable[[Any], Any]
+
+
+class Operand(NamedTuple):
+    name: str
+    dims: tuple[str, ...]
+    dtype: str
+    when: str | None
+    alias: str | None = None
+
+    @property
+    def label(self) -> str:
+        """Its name for the caller."""
+        return self.alias or self.name
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -21,14 +35,30 @@ def either(choices: Sequence[object]) -> str:
     return f"{', '.join(rest)} or {last}" if rest else last
 
 
-def objection(signature: "Signature", name: str, value: Any) -> str | None:
-    """Why an axis cannot have this value, as the end of a sentence."""
-    if name in signature.choices and value not in signature.choices[name]:
-        expected = either([repr(it) for it in signature.choices[name]])
-        return f"is {value!r}; expected {expected}"
-    if name in signature.maxima and value > signature.maxima[name]:
-        return f"is {value}; expected at most {signature.maxima[name]}"
-    return None
+@dataclass(frozen=True, eq=False)
+class Declaration:
+    """The part of a signature that decides which calls are valid."""
+
+    inputs: Sequence[Operand]
+    outputs: Sequence[Operand]
+    choices: Mapping[str, Sequence[object]]  # of dtypes, flags and some sizes
+    maxima: Mapping[str, int]
+    derived: Mapping[str, Formula]
+    rules: Sequence[tuple[str, Formula]]  # each with its message
+
+    def placeholders(self) -> dict[str, Any]:
+        """Values for the axes that only absent tensors have."""
+        values: dict[str, Any] = {dim: 1 for it in self.inputs for dim in it.dims}
+        return values | {name: options[0] for name, options in self.choices.items()}
+
+    def objection(self, name: str, value: Any) -> str | None:
+        """Why an axis cannot have this value, as the end of a sentence."""
+        if name in self.choices and value not in self.choices[name]:
+            expected = either([repr(it) for it in self.choices[name]])
+            return f"is {value!r}; expected {expected}"
+        if name in self.maxima and value > self.maxima[name]:
+            return f"is {value}; expected at most {self.maxima[name]}"
+        return None
 
 
 class Reading:
@@ -39,7 +69,7 @@ class Reading:
     """
 
     def __init__(
-        self, signature: "Signature", given: Iterable[str], tensors: "Tensors"
+        self, signature: Declaration, given: Iterable[str], tensors: Tensors
     ) -> None:
         self.signature, self.placeholders = signature, signature.placeholders()
         self.fixed: dict[str, Any] = {}
@@ -84,7 +114,7 @@ class Reading:
                 )
             self.fixed[operand.dtype], self.sources[operand.dtype] = dtype, index
 
-    def __call__(self, given: Mapping[str, Any], tensors: "Tensors") -> dict[str, Any]:
+    def __call__(self, given: Mapping[str, Any], tensors: Tensors) -> dict[str, Any]:
         """The axes and derived values."""
         signature, values = self.signature, {**given, **self.fixed}
         sizes: list[int] = []
@@ -94,7 +124,7 @@ class Reading:
         for name, place in self.places.items():
             values[name] = sizes[place]
         for name in self.limited:
-            if problem := objection(signature, name, values[name]):
+            if problem := signature.objection(name, values[name]):
                 index = self.sources[name]
                 label, shape = signature.inputs[index].label, tensors[index].shape  # type: ignore[union-attr]
                 raise ValueError(f"{label} has shape {list(shape)}: {name} {problem}")
@@ -115,7 +145,7 @@ class Reading:
         return values
 
     def _check(
-        self, operand: "Operand", tensor: torch.Tensor, values: Mapping[str, Any]
+        self, operand: Operand, tensor: torch.Tensor, values: Mapping[str, Any]
     ) -> None:
         dtype = values.get(operand.dtype, operand.dtype)
         if dtype_name(tensor.dtype) != dtype:

@@ -1,6 +1,6 @@
 """An operation's tensors and axes, and the facts of one call of it."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from math import prod
@@ -8,28 +8,15 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .reading import Reading, objection
+from .reading import Declaration, Reading
+from .reading import Formula as Formula
+from .reading import Operand as Operand
+from .reading import Tensors as Tensors
 from .reading import dtype_name as dtype_name
 from .reading import either as either
 
-Tensors = Sequence[torch.Tensor | None]
-Formula = Callable[[Any], Any]
-
 # 32-bit variants also add a tile or a stretch to a size, hence the second limit.
 MAX_OFFSET, MAX_SIZE = 2**31 - 1, 2**30
-
-
-class Operand(NamedTuple):
-    name: str
-    dims: tuple[str, ...]
-    dtype: str
-    when: str | None
-    alias: str | None = None
-
-    @property
-    def label(self) -> str:
-        """Its name for the caller."""
-        return self.alias or self.name
 
 
 @dataclass
@@ -52,13 +39,7 @@ class Result(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Signature:
-    inputs: Sequence[Operand]
-    outputs: Sequence[Operand]
-    choices: Mapping[str, Sequence[object]]  # of dtypes, flags and some sizes
-    maxima: Mapping[str, int]
-    derived: Mapping[str, Formula]
-    rules: Sequence[tuple[str, Formula]]  # each with its message
+class Signature(Declaration):
     given: Sequence[Operand] = ()  # from the forward pass or from autograd
     strided: Sequence[str] = ()  # those of them that need not be contiguous
     offsets: Mapping[str, str] = field(default_factory=dict)  # each into a size
@@ -83,7 +64,7 @@ class Signature:
         given, tensors = dict(arguments.values), arguments.tensors
         for name, value in given.items():
             if name in self.choices or name in self.maxima:
-                if problem := objection(self, name, value):
+                if problem := self.objection(name, value):
                     raise ValueError(f"{name} {problem}")
                 if choices := self.choices.get(name):
                     given[name] = choices[choices.index(value)]  # 16.0 is cached as 16
@@ -91,11 +72,6 @@ class Signature:
         if (read := self._readings.get(key)) is None:
             read = self._readings[key] = Reading(self, given, tensors)
         return read(given, tensors)
-
-    def placeholders(self) -> dict[str, Any]:
-        """Values for the axes that only absent tensors have."""
-        values: dict[str, Any] = {dim: 1 for it in self.inputs for dim in it.dims}
-        return values | {name: options[0] for name, options in self.choices.items()}
 
     def results(
         self, values: Mapping[str, Any], arguments: Arguments
