@@ -47,9 +47,8 @@ def _sketched(pick: Pick) -> partial[Workload]:
 
 
 def _key_and_value_heads(pick: Pick) -> tuple[int, int, int, int]:
-    H, sizes = pick(4, 8, 12, 16), pick(
-        (64, 64), (64, 128), (96, 96), (128, 256), (256, 256)
-    )
+    H = pick(4, 8, 12, 16)
+    sizes = pick((64, 64), (64, 128), (96, 96), (128, 256), (256, 256))
     return H, H * pick(1, 2), *sizes
 
 

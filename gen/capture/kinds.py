@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from kernfit.capture import inferring
-from kernfit.config.appending import Table
+from kernfit.config.appending import Table, nested
 from kernfit.config.entries import Entry
 from kernfit.config.reader import Config
 from kernfit.config.spelling import SHORT_DTYPES
@@ -199,13 +199,8 @@ def _samples(seen: Sequence[dict[str, int]]) -> list[dict[str, int]]:
 
 
 def _read_back(source: Source, table: Table, calls: Sequence[Call]) -> list[Variant]:
-    nested: dict[str, Any] = {}
-    for (*path, last), value in table.items():
-        branch = nested
-        for key in path:
-            branch = branch.setdefault(key, {})
-        branch[last] = value
-    variants = list(Entry(source, nested, f"captured [[{source.name}]]").variants())
+    entry = Entry(source, nested(table), f"captured [[{source.name}]]")
+    variants = list(entry.variants())
     for call in calls:
         if not _is_served(call, variants):
             facts = ", ".join(broken(variants[0].assumptions, call.facts))

@@ -38,6 +38,17 @@ def current_config(path: Path) -> Config:
     return parse_config(current_text(path), path)
 
 
+def nested(table: Table) -> dict[str, Any]:
+    """The entry as a TOML reader would give it."""
+    tree: dict[str, Any] = {}
+    for (*path, last), value in table.items():
+        branch = tree
+        for key in path:
+            branch = branch.setdefault(key, {})
+        branch[last] = value
+    return tree
+
+
 def entry_text(family: str, table: Table) -> str:
     document = tomlkit.document()
     for key, value in table.items():

@@ -34,19 +34,13 @@ def add_model(path: Path, model: str, dtype: str | None) -> tuple[int, int]:
         new = []
         for family, keys, comment in wanted:
             table = {tuple(key.split(".")): it for key, it in keys.items()}
-            entry = Entry(sources[family], _nested(table), f"{model}: [[{family}]]")
+            where = f"{model}: [[{family}]]"
+            entry = Entry(sources[family], appending.nested(table), where)
             if not {it.label for it in entry.variants()} <= held:
                 new.append((family, table, comment))
         if new:
             appending.append(path, new)
     return len(new), len(wanted)
-
-
-def _nested(table: appending.Table) -> dict[str, Any]:
-    nested: dict[str, Any] = {}
-    for (*outer, last), value in table.items():
-        (nested.setdefault(outer[0], {}) if outer else nested)[last] = value
-    return nested
 
 
 def _find(model: str) -> Path:

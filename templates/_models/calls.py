@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._shared.recurrences import turned
 from .caches import Memory
 
 Scan = Callable[..., tuple[Tensor, Tensor | None]]
@@ -50,7 +51,7 @@ class Call:
         return y.view(self.rows, -1, y.shape[-1]) if self.joined else y
 
     def states(
-        self, x: Tensor, width: int, shape: Sequence[int], turned: bool = False
+        self, x: Tensor, width: int, shape: Sequence[int], v_first: bool = False
     ) -> dict[str, Any]:
         """A mixer's keywords. `x` is what it convolves, and `shape` one cached state's."""
         if self.memory is None:
@@ -58,7 +59,7 @@ class Call:
         state = self.memory.state(x, shape)
         return {
             "conv_state": self.memory.window(x, width),
-            "state": state.mT if turned else state,
+            "state": turned(state, v_first),
         }
 
     def convolve(self, convolution: Scan, x: Tensor, width: int) -> Tensor:
@@ -75,22 +76,20 @@ class Call:
         scan: Scan,
         tensors: Sequence[Tensor],
         shape: Sequence[int],
-        turned: bool = False,
+        v_first: bool = False,
     ) -> Tensor:
         """`scan(*tensors, stepping, **keywords)`, continuing the cache.
 
-        `stepping` says that transformers would use its kernel for single tokens. A `turned`
+        `stepping` says that transformers would use its kernel for single tokens. A `v_first`
         cache holds each state transposed.
         """
         memory = self.memory
         if memory is None:
             return scan(*tensors, False, **self.bounds)[0]
         if memory.in_place:
-            state = memory.state(tensors[0], shape)
-            state = state.mT if turned else state
+            state = turned(memory.state(tensors[0], shape), v_first)
             return scan(*tensors, self.stepping(), state=state)[0]
-        last = memory.last_state()
-        last = last.mT if turned and last is not None else last
+        last = turned(memory.last_state(), v_first)
         outputs, finals = [], []
         for piece, stepping in memory.pieces(self.x.shape[1]):
             parts = [
@@ -99,9 +98,8 @@ class Call:
             y, last = scan(
                 *parts, stepping, initial_state=last, output_final_state=True
             )
-            assert last is not None
-            finals.append(last.mT.contiguous() if turned else last)
-            last = finals[-1].mT if turned else last
+            finals.append(turned(last, v_first).contiguous())
+            last = turned(finals[-1], v_first)
             outputs.append(y)
         memory.keep(finals)
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1)

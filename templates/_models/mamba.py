@@ -78,7 +78,7 @@ def _fused(
         gate_first=gate_first,
         eps=norm.variance_epsilon,
         dt_limit=_limits(layer, call.stepping()),
-        **call.states(xBC, weight.shape[1], _state_shape(layer), turned=True),
+        **call.states(xBC, weight.shape[1], _state_shape(layer), v_first=True),
     )
 
 
@@ -107,7 +107,7 @@ def _separate(
         )
 
     gate = [z.unflatten(2, (-1, P))] if norm is None else []
-    y = call.scan(scan, [x, dt, B, C, *gate], shape, turned=True).flatten(2)
+    y = call.scan(scan, [x, dt, B, C, *gate], shape, v_first=True).flatten(2)
     if norm is None:
         return y
     if not is_plain(norm):

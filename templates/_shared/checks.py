@@ -7,6 +7,8 @@ import torch
 
 from .signature import Operand, Signature, Tensors
 
+PLAIN = frozenset([torch.Tensor, torch.nn.Parameter, type(None)])
+
 
 def resolved(
     operands: Sequence[Operand], tensors: Tensors, states: Sequence[str] = ()

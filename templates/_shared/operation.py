@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from .checks import is_sharded, resolved
+from .checks import PLAIN, is_sharded, resolved
 from .dispatch.dispatcher import Dispatcher
 from .dispatch.steering import STEERING
 from .launch.launcher import Results
@@ -14,8 +14,6 @@ from .pytorch.gradients import Backward, Differentiated
 from .pytorch.library import CustomOps
 from .pytorch.states import InPlace
 from .signature import Arguments, Tensors
-
-PLAIN = frozenset([torch.Tensor, torch.nn.Parameter, type(None)])
 
 
 class Operation:

@@ -63,11 +63,10 @@ class Signature(Declaration):
         """The axes and derived values of a call. Raises if it is not a valid one."""
         given, tensors = dict(arguments.values), arguments.tensors
         for name, value in given.items():
-            if name in self.choices or name in self.maxima:
-                if problem := self.objection(name, value):
-                    raise ValueError(f"{name} {problem}")
-                if choices := self.choices.get(name):
-                    given[name] = choices[choices.index(value)]  # 16.0 is cached as 16
+            if problem := self.objection(name, value):
+                raise ValueError(f"{name} {problem}")
+            if choices := self.choices.get(name):
+                given[name] = choices[choices.index(value)]  # 16.0 is cached as 16
         key = *given, *[None if it is None else (it.dtype, it.ndim) for it in tensors]
         if (read := self._readings.get(key)) is None:
             read = self._readings[key] = Reading(self, given, tensors)

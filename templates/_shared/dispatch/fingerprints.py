@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ..checks import PLAIN
 from ..private_torch import lazily_negated, tensor_guard
 
 MOST_OUTLINES = 4096
@@ -59,7 +60,7 @@ class Fingerprints:
                 return key, pointers
 
         key = frozenset([fingerprint(tensors, extra)[0]])  # which keeps its hash
-        plain = all(type(it) in (torch.Tensor, torch.nn.Parameter) for it in present)
+        plain = PLAIN.issuperset(map(type, present))
         for it in () if plain else present:
             if it.numel() and not it.data_ptr():
                 raise TypeError(

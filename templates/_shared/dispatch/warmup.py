@@ -26,10 +26,8 @@ from .variants import Variant, candidates
 SIZES = sorted(
     {n for k in range(18) for n in (2**k, 2**k + 1, 3 * 2**k)} | {260, 264, 4100, 4104}
 )
-MOST_OF_ONE, MOST_CALLS = (
-    30000,
-    6000,
-)  # planned for a variant: for one model, and for any
+MOST_OF_ONE = 30000  # calls planned for a variant, of one model
+MOST_CALLS = 6000  # and of any
 MOST_KERNELS = 128  # compiled for a variant, unless one model needs more
 
 Values = dict[str, Any]

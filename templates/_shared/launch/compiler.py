@@ -13,7 +13,8 @@ from .plan import Buffer, DoesNotFit, Launch
 from .races import overwrites_an_operand
 
 _SIMPLE = frozenset([Buffer, int, float, bool, type(None)])
-# By `id`, as a kernel is slow to hash. Each is held, so that its `id` stays its own.
+# By `id`, as a kernel is slow to hash. Each is held, so that its `id` stays its own,
+# which `identity` counts on too.
 _PARAMETERS: dict[int, tuple[list[tuple[bool, bool, bool]], Any]] = {}
 
 

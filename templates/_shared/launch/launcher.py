@@ -23,8 +23,7 @@ from .threads import load_ahead
 
 Results = list[torch.Tensor | None]
 
-# By card and identity. Each holds its kernel, so that no other can get that `id`.
-_KERNELS: dict[Hashable, tuple[Any, Any, list[Any], Any]] = {}
+_KERNELS: dict[Hashable, tuple[Any, Any, list[Any]]] = {}  # by card and identity
 
 
 def allocate(plan: Plan, device: torch.device) -> Results:
@@ -51,7 +50,7 @@ class Launcher:
             with torch.cuda.device(self.device):
                 load_ahead(self.plan.launches, self.device, self._load)
                 loaded = _KERNELS[key] = self._load(launch)
-        run, hooked, head, _ = loaded
+        run, hooked, head = loaded
         addresses = [
             (position, arg.slot, arg.offset)
             for position, arg in enumerate(launch.args, len(head))
@@ -61,11 +60,11 @@ class Launcher:
         template[PROGRAMS] = launch.programs
         return run, hooked, template, addresses
 
-    def _load(self, launch: Launch) -> tuple[Any, Any, list[Any], Any]:
+    def _load(self, launch: Launch) -> tuple[Any, Any, list[Any]]:
         build = functools.partial(compile_here, launch, self.index)
         compiled = fitted(launch, build, card_of(self.device).shared_memory)
         try:
-            return *load(compiled, launch.programs), launch.kernel
+            return load(compiled, launch.programs)
         except (OutOfResources, TooManyThreads) as problem:
             raise DoesNotFit(str(problem)) from problem
 

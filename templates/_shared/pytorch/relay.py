@@ -11,9 +11,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-FinalState = Callable[
-    [Tensor, Tensor | None], Any
-]  # of some values and an initial state
+# Of some values and an initial state.
+FinalState = Callable[[Tensor, Tensor | None], Any]
 
 
 def check_parallel(group: Any, **in_place: object) -> None:
