@@ -24,7 +24,13 @@ from kernfit.spec import (
     Tensor,
 )
 from kernfit.templates._shared import arithmetic
-from kernfit.templates._shared.assumptions import AtMost, Loose, MultipleOf, filled
+from kernfit.templates._shared.assumptions import (
+    AtMost,
+    Loose,
+    MultipleOf,
+    Product,
+    filled,
+)
 
 Values = dict[str, Any]
 STYLES = ("gaps", "dense", "permuted")
@@ -76,6 +82,26 @@ def completed(family: Family, values: Mapping[str, Any]) -> Values:
         result.setdefault(derived.name, False)  # some narrow a switch of their name
         result[derived.name] = evaluate(derived.expression, result)
     return result
+
+
+def strides_for(
+    tensor: Tensor, values: Mapping[str, Any], assumptions: Assumptions, style: str
+) -> list[int]:
+    """The assumed strides, and the open ones laid out around them."""
+    strides, multiples = {}, {}
+    for dim in tensor.dims:
+        assumed = assumptions.get(f"{tensor.name}_stride_{dim}")
+        if isinstance(assumed, int | Product):
+            strides[dim] = (
+                assumed if isinstance(assumed, int) else assumed.value(values)
+            )
+        else:
+            multiples[dim] = assumed.n if isinstance(assumed, MultipleOf) else 1
+    for dim in multiples if style == "permuted" else reversed(multiples):
+        extent = 1 + sum(max(values[it] - 1, 0) * step for it, step in strides.items())
+        extent += style == "gaps"
+        strides[dim] = extent + -extent % multiples[dim]
+    return [strides[dim] for dim in tensor.dims]
 
 
 def options(axis: Axis, assumptions: Assumptions) -> Sequence[Any]:

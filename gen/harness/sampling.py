@@ -13,9 +13,8 @@ from torch import Tensor
 from kernfit.config.variants import Assumptions
 from kernfit.errors import UserError
 from kernfit.family.loading import Source, run_file
-from kernfit.harness.cases import Case, completed, evaluate
+from kernfit.harness.cases import Case, completed, evaluate, strides_for
 from kernfit.spec import Flag, Input, Offsets, Scalar, Slots
-from kernfit.templates._shared.assumptions import MultipleOf, Product
 
 MARGIN = 64  # elements around a tensor, so that a stray access meets no other one
 LARGEST_POISONED = 2**28
@@ -69,26 +68,6 @@ def poisoned(
     if count <= LARGEST_POISONED and not storage.is_meta:
         storage.view(torch.uint8).fill_(255)
     return storage[MARGIN + shift : MARGIN + shift + count]
-
-
-def strides_for(
-    tensor: Input, values: Mapping[str, Any], assumptions: Assumptions, style: str
-) -> list[int]:
-    """The assumed strides, and the open ones laid out around them."""
-    strides, multiples = {}, {}
-    for dim in tensor.dims:
-        assumed = assumptions.get(f"{tensor.name}_stride_{dim}")
-        if isinstance(assumed, int | Product):
-            strides[dim] = (
-                assumed if isinstance(assumed, int) else assumed.value(values)
-            )
-        else:
-            multiples[dim] = assumed.n if isinstance(assumed, MultipleOf) else 1
-    for dim in multiples if style == "permuted" else reversed(multiples):
-        extent = 1 + sum(max(values[it] - 1, 0) * step for it, step in strides.items())
-        extent += style == "gaps"
-        strides[dim] = extent + -extent % multiples[dim]
-    return [strides[dim] for dim in tensor.dims]
 
 
 def make_arguments(

@@ -2,15 +2,18 @@
 
 import functools
 import itertools
+import operator
 import random
 from collections.abc import Iterator, Mapping
+from types import SimpleNamespace
 from typing import Any
 
 from kernfit.config.variants import Variant
 from kernfit.emit.render import SHARED_MEMORY, fixed_knobs, host_scope
 from kernfit.family.expressions import called
-from kernfit.harness.cases import completed, evaluate, sample_cases
-from kernfit.spec import Knob, Value, ceiling, known
+from kernfit.harness.cases import completed, evaluate, sample_cases, strides_for
+from kernfit.spec import Knob, Tensor, Value, ceiling, known
+from kernfit.templates._shared.arithmetic import ITEMSIZES
 from kernfit.tune.candidates import Measurement
 
 Knobs = tuple[tuple[str, Value], ...]
@@ -26,6 +29,25 @@ def is_better(new: Measurement, old: Measurement) -> bool:
     return new.time < old.time * (1 - margin) and all(
         a < b * (1 + MOST_LOSS) for a, b in pairs
     )
+
+
+def _named(variant: Variant) -> dict[str, Any]:
+    """What a heuristic can name, for the first sample. A tensor stands as its strides."""
+    family, assumptions = variant.source.spec, variant.assumptions
+    values = completed(family, sample_cases(variant)[0].values)
+    for tensor in family.all(Tensor):
+        strides = strides_for(tensor, values, assumptions, "dense")
+        names = (f"{tensor.name}_stride_{it}" for it in tensor.dims)
+        values |= {tensor.name: strides, **dict(zip(names, strides, strict=True))}
+    return values | {
+        "shared_memory": SHARED_MEMORY,
+        "index_bits": assumptions.get("index_bits", 64),
+        "generic": False,
+        "known": known,
+        "ceiling": ceiling,
+        "stride": operator.getitem,
+        "tl": SimpleNamespace(**{it: it for it in ITEMSIZES}),
+    }
 
 
 class Search:
@@ -46,10 +68,7 @@ class Search:
         self.knobs = [
             it for it in family.all(Knob) if it.choices and it.name not in variant.knobs
         ]
-        self._values = completed(family, sample_cases(variant)[0].values)
-        self._values |= {"processors": processors, "shared_memory": SHARED_MEMORY}
-        self._values |= {"generic": False, "known": known, "ceiling": ceiling}
-        self._values["index_bits"] = variant.assumptions.get("index_bits", 64)
+        self._values = _named(variant) | {"processors": processors}
 
     def _effective(self, knobs: Knobs) -> dict[str, Any]:
         values = dict(self._values)

@@ -6,9 +6,10 @@ import time
 from pathlib import Path
 
 import pytest
+from conftest import ROOT
 from fitting import kernfit
 
-from kernfit.config.reader import parse_config
+from kernfit.config.reader import load_config, parse_config
 from kernfit.harness.workers import Crash, Pool
 from kernfit.tune.candidates import Measurement
 from kernfit.tune.search import Search, is_better
@@ -22,6 +23,16 @@ WRONG = Measurement(problem="y has error 1e0")
 def search(more="", start=None):
     config = parse_config(ENTRY + more, Path("absent/kernels.toml"))
     return Search(config.select(["mul_sum"])[0], start or {}, 132)
+
+
+def test_a_search_can_start_on_every_built_in_variant():
+    """Some heuristics read a stride."""
+    variants = [
+        it for it in load_config(ROOT / "kernels.toml").select([]) if not it.generic
+    ]
+    searches = [Search(it, {}, 132) for it in variants]
+    assert all(any(itertools.islice(it.proposals(), 3)) for it in searches)
+    assert {it.effective(()).get("x_stride_D") for it in searches} == {None, 1}
 
 
 def test_tune_without_a_gpu_says_so(tmp_path, monkeypatch, capsys):
