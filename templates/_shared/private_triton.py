@@ -2,6 +2,7 @@
 
 import functools
 import pkgutil
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +19,8 @@ from triton.runtime.jit import mangle_type as mangle_type
 Method = Callable[..., Any]
 PROGRAMS, STREAM = 0, 3  # their places among the arguments of a loaded kernel
 _RUNTIME = triton.knobs.runtime
+_TURNS = threading.Condition()
+_BUILDING: list[Any] = []
 _OLDEST = triton.__version__.startswith("3.6.")
 # Triton 3.6 makes a tensor of a constant that a function returns, and 3.9 does not.
 RETURNS_CONSTANTS = hasattr(CodeGenerator, "decide_return_type")
@@ -85,13 +88,32 @@ def compile_for(target: Any, kernel: Any, arguments: Any, **options: Any) -> Any
     return compile_for(target, kernel, [it[:2] for it in arguments], **options)
 
 
+def _load_alone(compiled: Any) -> None:
+    """Triton 3.6 gives all its launchers' C modules one name, so importing one again can
+    overwrite the function that another thread is about to take from its own.
+
+    Building one is slow, and so happens side by side, for a copy that is thrown away.
+    """
+    with _TURNS:
+        _BUILDING.append(compiled)
+    try:
+        triton.runtime.driver.active.launcher_cls(compiled.src, compiled.metadata)
+    finally:
+        with _TURNS:
+            _BUILDING.remove(compiled)
+            _TURNS.notify_all()
+    with _TURNS:
+        _TURNS.wait_for(lambda: not _BUILDING)
+        _ = compiled[1, 1, 1]
+
+
 def load(compiled: Any, programs: int) -> tuple[Method, Method, list[Any]]:
     """Two ways to launch, and the arguments that come before the kernel's own.
 
     `run(*arguments)` is quick, and `hooked(arguments)` calls a profiler's hooks. Raises
     `OutOfResources`, or `TooManyThreads` where Triton would not.
     """
-    _ = compiled[programs, 1, 1]  # loads it
+    _load_alone(compiled)
     run, unwrapped = compiled.run, []
     if isinstance(run, functools.partial):
         # Triton refuses too many threads once, then leaves a launcher that raises.

@@ -2,6 +2,9 @@
 
 import json
 import os
+import time
+from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import MagicMock
 
 import pytest
 import stub_driver
@@ -15,6 +18,7 @@ from triton.compiler import make_backend
 from triton.runtime.jit import create_function_from_signature
 
 from kernfit import ops
+from kernfit.kernels._shared import private_triton
 from kernfit.kernels._shared.dispatch.explain import call_of
 from kernfit.kernels._shared.launch.card import Card
 from kernfit.kernels._shared.launch.compiler import identity
@@ -130,3 +134,24 @@ def test_such_tensors_get_buffer_loads_where_triton_can_compile_them(tmp_path):
     (tmp_path / "amd.py").write_text(AMD)
     found = python(tmp_path / "amd.py", env=os.environ | {"TRITON_INTERPRET": "0"})
     assert found.split()[0] == "True" and len(found.split()) == 2
+
+
+def test_no_launcher_is_imported_while_the_one_that_is_kept_is(monkeypatch):
+    """Or else a kernel can get the C function of another's arguments."""
+    inside, others = [], []
+
+    def importing(*_):
+        inside.append(None)
+        time.sleep(0.002)
+        count = len(inside) - 1
+        inside.pop()
+        return count
+
+    driver = MagicMock(**{"active.launcher_cls": importing})
+    monkeypatch.setattr(triton.runtime, "driver", driver)
+    kernels = [MagicMock() for _ in range(40)]
+    for it in kernels:
+        it.__getitem__.side_effect = lambda _: others.append(importing())
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(private_triton.load, kernels, [1] * 40))
+    assert others == [0] * 40
