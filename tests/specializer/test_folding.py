@@ -44,6 +44,8 @@ EXPRESSIONS = {
     "(v > 0) * 1": "(v > 0) * 1",
     "even % 8": "0",
     "even % 32": "even % 32",
+    "known(6 % (j % 3 + 1) == 0)": "True",
+    "known(6 % (j % 4 + 1) == 0)": "False",
     "cdiv(K, 48)": "2",
     "cdiv(even, 16)": "even // 16",
     "cdiv(a, 16)": "tl.cdiv(a, 16)",

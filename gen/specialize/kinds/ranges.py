@@ -30,6 +30,9 @@ def of_operation(op: ast.operator, a: Kind, b: Kind) -> Range:
             return 0, 0
         case ast.Mod() if is_below(a, b):
             return a.low, a.high
+        case ast.Mod() if positive and a.low == a.high and 1 <= b.low <= b.high <= 8:
+            rests = [a.low % it for it in range(int(b.low), int(b.high) + 1)]
+            return min(rests), max(rests)
         case ast.Mod() if positive:
             return 0, min(a.high, max(0, b.high - 1))
         case ast.BitAnd() if truths:
