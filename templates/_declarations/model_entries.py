@@ -117,6 +117,7 @@ def _mamba(it: Mamba) -> list[Entry]:
     mixer = heads | _WEIGHTS | _slices("qkv z", *projected)
     mixer |= {"W": it.W, "history": it.W, "has_conv_bias": it.conv_bias}
     mixer |= {"norm_groups": groups, "gate_first": it.gate_first}
+    mixer |= {"A_is_log": True, **_open("A_dtype")}
     convolution = _convolution(inner + keys, it.W, it.conv_bias, "silu")
     convolution |= _slices("x", *projected)
     scan = heads | _open("bias_dtype") | _slices("q k v", it.N, it.P)

@@ -46,10 +46,6 @@ def methods(stock: type) -> dict[str, Any]:
     return {"forward": forward}
 
 
-def _rate(layer: Any) -> Tensor:
-    return -layer.A_log.float().exp()
-
-
 def _limits(layer: Any, stepping: bool) -> Any:
     """transformers does not limit the step size in decoding."""
     return (0.0, math.inf) if stepping else tuple(layer.time_step_limit)
@@ -72,7 +68,8 @@ def _fused(
     weight, bias = taps(layer.conv1d)
     norm_groups, gate_first = _norm_form(layer, norm)
     return ssd_mixer(
-        *(xBC, z, dt, weight, bias, _rate(layer), layer.D, layer.dt_bias, norm.weight),
+        *(xBC, z, dt, weight, bias, layer.A_log, layer.D, layer.dt_bias, norm.weight),
+        A_is_log=True,
         groups=layer.n_groups,
         norm_groups=norm_groups,
         gate_first=gate_first,
@@ -93,7 +90,7 @@ def _separate(
     heads, P, N = shape = _state_shape(layer)
     x, B, C = mixed.split([heads * P, layer.n_groups * N, layer.n_groups * N], 2)
     x, B, C = x.unflatten(2, (-1, P)), B.unflatten(2, (-1, N)), C.unflatten(2, (-1, N))
-    A = _rate(layer)
+    A = -layer.A_log.float().exp()
 
     def scan(*arguments: Any, **keywords: Any) -> tuple[Tensor, Tensor | None]:
         x, dt, B, C, *gate, stepping = arguments

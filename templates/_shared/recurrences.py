@@ -1,8 +1,10 @@
 """What the entry points of the gated layers do alike."""
 
+from collections.abc import Callable
+from math import prod
 from typing import Any
 
-from torch import Tensor, strided
+from torch import Tensor
 
 from .checks import number
 
@@ -49,10 +51,26 @@ def step_sizes(least: float, most: float) -> dict[str, Any]:
     return {"dt_min": least, "dt_max": most, "scale": 1.0}
 
 
-def for_each_channel(D: Any, width: int) -> Any:
-    """One number for each head, repeated. Autograd adds up its gradient."""
-    plain = isinstance(D, Tensor) and D.layout == strided and D.ndim == 1
-    return D[:, None].expand(-1, width) if plain else D
+def for_each_channel(D: Tensor | None, width: int) -> Tensor | None:
+    """Kernels see one number for each head as repeated along its channels."""
+    return D if D is None or D.ndim != 1 else D.detach()[:, None].expand(-1, width)
+
+
+def adding_channels(place: int) -> Callable[..., Any]:
+    """An `around_backward` for such a `D`, the input `skip` at this place."""
+
+    def around(run: Any, tensors: Any, options: Any, upstream: Any) -> Any:
+        D, dy = tensors[place], upstream[0]
+        if D is None or D.ndim != 1:
+            return run(tensors, options, upstream)
+        heads = D.shape[0]
+        width = prod(dy.shape[2:]) // max(1, heads)
+        gradients = run(tensors, options, upstream, (("d_skip", (heads, width)),))
+        if gradients[place] is not None:
+            gradients[place] = gradients[place].sum(1)
+        return gradients
+
+    return around
 
 
 def turned(state: Any, wanted: object = True) -> Any:

@@ -22,7 +22,7 @@ FAMILY = Family(
         Flag("has_z", "z is given"),
         *recurrences.STATE_FLAGS,
         *recurrences.always("stepped has_g"),
-        *recurrences.never("delta splits_fp16 per_channel l2norm has_A_log"),
+        *recurrences.never("delta splits_fp16 per_channel l2norm has_A_log A_is_log"),
         Input("v", "B T HV V", label="x"),
         Input("dt", "B T HV", "dt_dtype", aligned=False),
         Input("A", "HV", "A_dtype", aligned=False),

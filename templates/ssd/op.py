@@ -9,7 +9,14 @@ from torch import Tensor
 from .._shared.checks import flag
 from .._shared.operation import Operation, autocast
 from .._shared.pytorch.relay import check_parallel, entering_heads
-from .._shared.recurrences import count, for_each_channel, limits, pool_size, step_sizes
+from .._shared.recurrences import (
+    adding_channels,
+    count,
+    for_each_channel,
+    limits,
+    pool_size,
+    step_sizes,
+)
 from .._shared.signature import Arguments
 
 
@@ -65,8 +72,6 @@ def ssd(
 
         initial_state = entering_heads(final_state, x, initial_state, process_group)
     x, B, C, z = autocast(x, B, C, z)
-    if isinstance(x, Tensor) and x.ndim:
-        D = for_each_channel(D, x.shape[-1])
     y, final, _ = OPERATION(
         (
             x,
@@ -123,8 +128,9 @@ def describe(
         **step_sizes(dt_min, dt_max),
         **pool_size(slots, pool),
     }
-    tokens = [x, dt, A, B, C, D, z, dt_bias]
+    skip = for_each_channel(D, x.shape[-1] if x.ndim else 1)
+    tokens = [x, dt, A, B, C, skip, z, dt_bias]
     return Arguments([*tokens, initial, seq_idx, cu_seqlens, pool, slots], values)
 
 
-OPERATION = Operation(__package__, describe)
+OPERATION = Operation(__package__, describe, around_backward=adding_channels(5))

@@ -2,7 +2,6 @@
 
 from kernfit.spec import (
     Backward,
-    Derived,
     DerivedSize,
     Dtype,
     Family,
@@ -12,7 +11,6 @@ from kernfit.spec import (
     Rule,
     Scalar,
     Size,
-    Switch,
 )
 from kernfit.templates._declarations import recurrences, tiling
 from kernfit.templates.causal_conv1d import family as convolution
@@ -40,8 +38,10 @@ FAMILY = Family(
         ),
         Flag("has_conv_bias", "conv_bias is given", (True, False)),
         Flag("gate_first", "the gate comes before the norm", (True, False)),
+        Flag("A_is_log", "the rate is -exp(A)"),
         *recurrences.REMEMBERS,
-        Scalar("eps", 1e-5),
+        # For samples. A tiny one lets the norm magnify a token whose terms cancel.
+        Scalar("eps", 1.0),
         Rule(
             "not (labelled and remembers)",
             "seq_idx is given with conv_state; expected cu_seqlens for that",
@@ -51,8 +51,6 @@ FAMILY = Family(
             "norm_groups is {norm_groups}; expected a divisor of {HV} heads of {V} channels",
         ),
         DerivedSize("D", "HV * V + 2 * H * K"),
-        # Before its norm, the scan's output can outgrow fp16.
-        Derived("raw_dtype", "float32 if dtype == float16 else dtype"),
         DerivedSize("channels", "HV * V"),
         DerivedSize("width", "HV * V // max(1, norm_groups)"),
         *recurrences.always("splits_fp16"),  # which the convolution can outgrow
@@ -72,11 +70,7 @@ FAMILY = Family(
         recurrences.PAST,
         recurrences.LABELS,
         *recurrences.SEQUENCES,
-        Switch("saving"),
         Output("y", "B T norm_groups width"),
-        Output(
-            "unnormed", "B T norm_groups width", "raw_dtype", "saving", public=False
-        ),
         *tiling.SWEEP,
         *tiling.STEP,
         *norm.tiling("width"),
@@ -84,6 +78,5 @@ FAMILY = Family(
 )
 BACKWARD = Backward(
     [*tiling.GRADIENTS, *convolution.GRADIENT_KNOBS, *norm.gradient_tiling("width")],
-    saved={"unnormed": None},
     slack=2,
 )

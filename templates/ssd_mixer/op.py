@@ -6,7 +6,14 @@ from torch import Tensor
 
 from .._shared.checks import flag, number
 from .._shared.operation import Operation, autocast
-from .._shared.recurrences import count, for_each_channel, limits, pool_size, step_sizes
+from .._shared.recurrences import (
+    adding_channels,
+    count,
+    for_each_channel,
+    limits,
+    pool_size,
+    step_sizes,
+)
 from .._shared.signature import Arguments
 
 
@@ -32,21 +39,20 @@ def ssd_mixer(
     cu_seqlens: Tensor | None = None,
     seq_idx: Tensor | None = None,
     precision: str | None = None,
+    A_is_log: bool = False,
 ) -> Tensor:
     """All that lies between the projections of a Mamba-2 layer.
 
     `xBC` is `[batch, T, heads * P + 2 * groups * N]`, `z` and the result are
     `[batch, T, heads * P]`, and `dt` is `[batch, T, heads]`. The norm has `norm_groups`, by
-    default as many as the scan.
+    default as many as the scan. With `A_is_log` the rate is `-exp(A)`, as layers store it.
 
     `conv_state` and `state` are read, and then overwritten. With `slots` they are pools, of
     which sequence `i` uses row `slots[i]`; a slot outside them is padding.
     """
-    if isinstance(z, Tensor) and isinstance(D, Tensor) and z.ndim and D.ndim:
-        D = for_each_channel(D, z.shape[-1] // max(1, D.shape[0]))
     weights = conv_weight, conv_bias, A, D, dt_bias, norm_weight
     norm = groups if norm_groups is None else norm_groups, gate_first, eps
-    y, _ = OPERATION(
+    (y,) = OPERATION(
         (
             *autocast(xBC, z),
             dt,
@@ -57,7 +63,7 @@ def ssd_mixer(
             state,
             slots,
         ),
-        (groups, *norm, *limits(dt_limit), precision),
+        (groups, *norm, *limits(dt_limit), precision, A_is_log),
     )
     assert y is not None
     return y
@@ -85,6 +91,7 @@ def describe(
     dt_min: float,
     dt_max: float,
     precision: str | None,
+    A_is_log: bool,
 ) -> Arguments:
     for name, it in {"xBC": xBC, "z": z, "dt": dt}.items():
         if it.ndim != 3:
@@ -108,15 +115,17 @@ def describe(
         "K": of_keys // (2 * groups),
         "V": channels // max(1, heads),
         "gate_first": flag("gate_first", gate_first),
+        "A_is_log": flag("A_is_log", A_is_log),
         "eps": number("eps", eps),
         "precision": precision,
         **step_sizes(dt_min, dt_max),
         **pool_size(slots, pool, past),
     }
     gate = z.detach().unflatten(2, (norm_groups, channels // norm_groups))
-    weights = [conv_weight, conv_bias, A, D, dt_bias, norm_weight]
+    skip = for_each_channel(D, channels // max(1, heads))
+    weights = [conv_weight, conv_bias, A, skip, dt_bias, norm_weight]
     tensors = [xBC, gate, dt, *weights, past, seq_idx, cu_seqlens, pool, slots]
-    return Arguments(tensors, values, {"y": z.shape, "unnormed": z.shape})
+    return Arguments(tensors, values, {"y": z.shape})
 
 
-OPERATION = Operation(__package__, describe)
+OPERATION = Operation(__package__, describe, around_backward=adding_channels(6))

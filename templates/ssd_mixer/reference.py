@@ -26,6 +26,7 @@ def reference(
     gate_first: bool = True,
     eps: float = 1e-5,
     conv_state: Tensor | None = None,
+    A_is_log: bool = False,
     **others: Any,
 ) -> Tensor:
     """Padding needs no care: either part makes it zero, and the others keep that."""
@@ -38,6 +39,7 @@ def reference(
     N = (xBC.shape[2] - channels) // (2 * groups)
     x = mixed[..., :channels].unflatten(2, (heads, channels // max(1, heads)))
     B, C = mixed[..., channels:].unflatten(2, (2, groups, N)).unbind(2)
+    A = -A.exp() if A_is_log else A
     y, _ = ssd.reference(x, dt, A, B, C, D, dt_bias=dt_bias, dt_softplus=True, **others)
     size = channels // (norm_groups or groups) or None
     return norm(
@@ -48,8 +50,9 @@ def reference(
 def fill(case: Any) -> dict[str, Tensor]:
     """The norm undoes what a long memory adds to all channels alike, and magnifies a token
     whose terms cancel. No bf16 chain has accurate gradients there."""
+    A_log = torch.linspace(-1, 0, case.HV)
     return ssd.fill(case) | {
-        "A": -torch.linspace(-1, 0, case.HV).exp(),
+        "A": A_log if case.A_is_log else -A_log.exp(),
         "skip": 1 + torch.rand(case.HV, case.V),
         "conv_weight": torch.randn(case.D, case.W) / 2,
     }
@@ -61,6 +64,7 @@ def arguments(case: Any) -> dict[str, Any]:
         "xBC": case.qkv,
         "z": case.z.flatten(2),
         "groups": case.H,
+        "A_is_log": case.A_is_log,
         "conv_state": case.past,
         "state": case.pool,
         "slots": case.homes,

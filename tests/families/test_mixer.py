@@ -140,10 +140,13 @@ def test_the_launches_of_a_decoding_step(given, family, flags, launches):
 
 
 @pytest.mark.parametrize(
-    "family, extra", [(NAME, 1), ("gated_delta_rule", 0), ("gated_attention", 0)]
+    "family, extra",
+    [(NAME, 1), ("ssd_mixer", 0), ("gated_delta_rule", 0), ("gated_attention", 0)],
 )
 def test_training_keeps_the_inputs_and_at_most_one_output(family, extra):
     arguments, kept = call(family, BF16), []
+    if "D" in arguments:  # or else it is kept as a view of this shape
+        arguments["D"] = randn(2, 10)
     inputs = [it.requires_grad_() for it in arguments.values() if torch.is_tensor(it)]
     with torch.autograd.graph.saved_tensors_hooks(
         lambda it: kept.append(it), lambda _: None
