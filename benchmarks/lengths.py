@@ -55,15 +55,16 @@ def host_time(operation: str, workload: Workload) -> float:
 def measure(operation: str) -> str:
     warmed = ops.warmup(operation, backward=False)
     compiled: list[object] = []
-    new, again = [], []
+    calls: list[list[float]] = [[], [], []]
     with triton.knobs.compilation.scope():
         triton.knobs.compilation.listener = lambda **it: compiled.append(it["src"])
         for length in lengths():
             workload = CALLS[operation](length)
-            new.append(host_time(operation, workload))
-            again.append(host_time(operation, workload))
-    times = [statistics.median(new), statistics.quantiles(new, n=100)[-1]]
-    cells = [f"{it:.0f}" for it in (*times, statistics.median(again))]
+            for times in calls:
+                times.append(host_time(operation, workload))
+    new, *again = map(statistics.median, calls)
+    rare = statistics.quantiles(calls[0], n=100)[-1]
+    cells = [f"{it:.0f}" for it in (new, rare, *again)]
     return f"| {operation} | {' | '.join(cells)} | {warmed} | {len(compiled)} |"
 
 
@@ -76,9 +77,10 @@ def main(operations: Annotated[list[str] | None, typer.Argument()] = None) -> No
         raise SystemExit("error: this benchmark needs a GPU, and there is none")
     print(f"{torch.cuda.get_device_name()}, {COUNT} lengths up to {LONGEST}\n")
     print(
-        "| Operation | New µs | 99th percentile | Again µs | Warmed up | Compiled later |"
+        "| Operation | New µs | 99th percentile | Second call | Third | Warmed up "
+        "| Compiled later |"
     )
-    print("|---|--:|--:|--:|--:|--:|")
+    print("|---|--:|--:|--:|--:|--:|--:|")
     for operation in operations or CALLS:
         print(measure(operation), flush=True)
 

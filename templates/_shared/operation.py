@@ -10,7 +10,7 @@ from .dispatch.dispatcher import Dispatcher
 from .dispatch.steering import STEERING
 from .launch.launcher import Results
 from .private_torch import any_autocast, dual_level, jit_tracing, wraps
-from .pytorch.gradients import Backward, Differentiated
+from .pytorch.gradients import Backward, differentiated
 from .pytorch.library import CustomOps
 from .pytorch.states import InPlace
 from .signature import Arguments, Tensors
@@ -66,10 +66,7 @@ class Operation:
         if _wants_gradients(tensors) or dual_level() >= 0:
             if in_place:
                 self.in_place.refuse_gradients(tensors)
-            tensors = self.readable(tensors)
-            return list(
-                Differentiated.apply(self.forward, self.backward, options, *tensors)
-            )
+            return list(differentiated(self.backward, tensors, options, steering))
         if in_place:
             return self.in_place.eager(tensors, options)
         return self.forward(tensors, (options, False))[0]

@@ -1,10 +1,11 @@
 """Every private name of torch that kernfit uses.
 
-Each call pays for the first six, so they are bound here and not wrapped.
+Each call pays for the first eight, so they are bound here and not wrapped.
 """
 
 import functools
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 from torch.autograd import forward_ad
@@ -21,8 +22,11 @@ current_device: Callable[[], int] = getattr(
 current_stream: Callable[[int], int] = getattr(
     torch._C, "_cuda_getCurrentRawStream", _public_stream
 )
+# Takes a shape, strides and a dtype, for the current card, in half of `torch.empty`'s time.
+empty_on_card: Callable[..., torch.Tensor] = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 any_autocast: Callable[[], bool] = torch._C._is_any_autocast_enabled
 jit_tracing: Callable[[], bool] = torch._C._is_tracing
+transforming: Callable[[], bool] = torch._C._are_functorch_transforms_active
 increment_versions: Callable[[Iterable[torch.Tensor]], None] = (
     torch._C._increment_version
 )
@@ -34,6 +38,11 @@ def tensor_guard(*tensors: torch.Tensor) -> Callable[..., bool]:
     """A check, in C++, that other tensors differ from these in their addresses alone."""
     guards = torch._C._dynamo.guards.TensorGuards
     return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+def plain_apply(function: Any) -> Callable[..., Any]:
+    """An autograd function's `apply`, less the Python that serves `torch.func`'s tensors."""
+    return super(torch.autograd.Function, function).apply
 
 
 def wraps(tensor: object) -> bool:

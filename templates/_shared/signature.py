@@ -89,10 +89,7 @@ class Signature(Declaration):
     def facts(self, arguments: Arguments) -> dict[str, Any]:
         """All that a guard can ask about a call."""
         facts = self.bind(arguments)
-        reach = 0
-        for result in self.results(facts, arguments):
-            if result:
-                reach = max(reach, prod(result.shape))
+        reaches = [prod(it.shape) for it in self.results(facts, arguments) if it]
         tensors = [*arguments.tensors, *arguments.strided]
         for (aligned, strides), tensor in zip(self._layouts, tensors, strict=True):
             if tensor is None or not tensor.numel():
@@ -104,10 +101,11 @@ class Signature(Declaration):
                 if size > 1:
                     facts[fact] = stride
                     last += (size - 1) * stride
-            if last > reach:
-                reach = last
-        largest = max([facts.get(it, 0) for it in self._sizes], default=0)
-        facts["index_bits"] = 32 if reach <= MAX_OFFSET and largest <= MAX_SIZE else 64
+            reaches.append(last)
+        # Not by `max`, as a trace would then fork wherever one overtakes another.
+        far = any(it > MAX_OFFSET for it in reaches)
+        large = any(facts.get(it, 0) > MAX_SIZE for it in self._sizes)
+        facts["index_bits"] = 64 if far or large else 32
         return facts
 
     @cached_property

@@ -1,5 +1,6 @@
 """The entry point of `mul_sum`."""
 
+import functools
 import operator
 from itertools import zip_longest
 from typing import Any
@@ -70,19 +71,26 @@ def _canonical(x: torch.Tensor, dim: int) -> torch.Tensor:
 
 def around_backward(run: Any, tensors: Any, options: Any, upstream: Any) -> Any:
     """The kernels take a stride of 0 for broadcasting, so an expanded operand is copied."""
-
-    def whole(x: torch.Tensor) -> torch.Tensor:
-        steps = zip(x.shape, x.stride(), strict=True)
-        return x.contiguous() if any(n > 1 and not step for n, step in steps) else x
-
-    if not all(x.numel() for x in tensors):
+    x0, x1 = tensors
+    if not (x0.numel() and x1.numel()):
         return [x.new_zeros(x.shape) for x in tensors]
-    gradients = run([whole(x) for x in tensors], options, upstream)
-    ndim = max(1, *(x.ndim for x in tensors))
-    order = [it for it in slots(ndim, options[0] % ndim) if it is not None]
-    if order == sorted(order):
+    gradients = run([_whole(x0), _whole(x1)], options, upstream)
+    if (order := _other_order(max(1, x0.ndim, x1.ndim), options[0])) is None:
         return gradients
     return [it if it is None else _restored(it, order) for it in gradients]
+
+
+def _whole(x: torch.Tensor) -> torch.Tensor:
+    if 0 not in x.stride():
+        return x
+    steps = zip(x.shape, x.stride(), strict=True)
+    return x.contiguous() if any(n > 1 and not step for n, step in steps) else x
+
+
+@functools.cache
+def _other_order(ndim: int, dim: int) -> list[int] | None:
+    order = [it for it in slots(ndim, dim % ndim) if it is not None]
+    return None if order == sorted(order) else order
 
 
 def _restored(gradient: torch.Tensor, order: list[int]) -> torch.Tensor:

@@ -54,7 +54,7 @@ def unserved(model, config, monkeypatch):
     """The calls that no specialized variant of the config takes. No kernel runs."""
     variants, missed = {it.name: them for it, them in config.variants.items()}, []
 
-    def noting(self, tensors, options):
+    def noting(self, tensors, options, found=None):
         call = self.inspect(self.readable(tensors), options)
         faults = [
             list(broken(it.assumptions, call.facts)) for it in variants[self.name]

@@ -67,16 +67,18 @@ def test_the_largest_tiles_fit_in_99_kb(family, on_a_small_second_card):
 
 @pytest.mark.host
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.compiles
 def test_kernels_load_and_launch_under_their_tensors_device(
     family, on_a_small_second_card
 ):
     seen = on_a_small_second_card[family]
     assert {tuple(it) for it in seen["loads"]} == {(1, 1)}
     assert {(it["device"], it["stream"]) for it in seen["launches"]} == {(1, 101)}
-    assert seen["current"] == 0
+    assert set(seen["allocations"]) == {1} and seen["current"] == 0
 
 
 @pytest.mark.host
+@pytest.mark.compiles
 def test_the_kernels_of_one_call_load_once_each_in_threads(on_a_small_second_card):
     seen = on_a_small_second_card["sketched_linear"]
     assert len(seen["loaders"]) == len(seen["launches"]) > 1

@@ -38,7 +38,8 @@ def memory(request, monkeypatch):
 @pytest.mark.parametrize("position", [0, 2])
 def test_any_change_gives_another_key(memory, change, position):
     tensors = [square(), None, square()]
-    before, _ = memory.of(tensors, 0)
+    for _ in range(2):  # the second makes a guard
+        before, _ = memory.of(tensors, 0)
     tensors[position] = CHANGES[change](tensors[position])
     assert memory.of(tensors, 0)[0] != before
     assert memory.of([square(), None, square()], 0)[0] == before
@@ -46,7 +47,8 @@ def test_any_change_gives_another_key(memory, change, position):
 
 def test_options_and_absent_tensors_count_and_identity_does_not(memory):
     x, y = square(), square()
-    key, _ = memory.of([x, None, y], "causal")
+    for _ in range(2):
+        key, _ = memory.of([x, None, y], "causal")
     assert memory.of([x, None, y], "block")[0] != key
     assert memory.of([x, y, None], "causal")[0] != key
     assert memory.of([y, None, y], "causal") == (key, [y.data_ptr(), 0, y.data_ptr()])
@@ -54,7 +56,8 @@ def test_options_and_absent_tensors_count_and_identity_does_not(memory):
 
 def test_a_repeated_call_is_recognized_and_gives_its_own_addresses(monkeypatch):
     memory, x, y = fingerprints.Fingerprints(), square(), square()
-    key, _ = memory.of([square(), square()], 0)
+    for _ in range(2):
+        key, _ = memory.of([square(), square()], 0)
     monkeypatch.delattr(fingerprints, "fingerprint")
     assert memory.of([x, y], 0) == (key, [x.data_ptr(), y.data_ptr()])
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from conftest import DEVICE
-from operation_calls import full, offsets
+from operation_calls import forget, full, offsets
 
 from kernfit import ops
 from kernfit.kernels._shared.dispatch import slabs
@@ -154,7 +154,7 @@ def test_explain_changes_nothing():
 def test_slabs_keep_each_sequence_with_its_state(pooled, monkeypatch):
     monkeypatch.setattr(slabs, "ALLOWANCE", 0)
     monkeypatch.setattr(slabs, "_footprint", lambda *_: 0)
-    monkeypatch.setattr(OPERATION.forward, "cache", {})
+    forget(monkeypatch, OPERATION.forward)
     pool = torch.arange(5.0, device=DEVICE)[:, None, None].repeat(1, 1, 32)
     slots = offsets(4, 3, 2, 1, 0) if pooled else None
     u, one = full((5, 1, 2100), 0.0), full((1, 32), 1.0)

@@ -19,12 +19,15 @@ pytestmark = pytest.mark.host
 NAMES = """
     torch._C:_is_tracing
     torch._C:_increment_version
+    torch._C:_are_functorch_transforms_active
+    torch._C:_FunctionBase.apply
     torch._C:_dispatch_keys
     torch._C:DispatchKey.Python
     triton.knobs:runtime.launch_exit_hook.calls
     triton.knobs:amd.use_buffer_ops
     torch._C:_is_any_autocast_enabled
     torch._C:_dynamo.guards.TensorGuards.check
+    torch._C:_dynamo.guards._empty_strided_cuda
     torch.autograd.forward_ad:_current_level
     torch:Tensor._neg_view
     triton.backends.compiler:GPUTarget
@@ -43,7 +46,7 @@ NAMES = """
 FIELDS = {
     "triton.runtime.jit:JITFunction": "params device_caches",
     "triton.runtime.jit:KernelParam": "do_not_specialize do_not_specialize_on_alignment",
-    "triton.compiler:CompiledKernel": "function packed_metadata",
+    "triton.compiler:CompiledKernel": "function packed_metadata src",
     "triton.backends.nvidia.driver:CudaLauncher": "launch launch_cooperative_grid"
     " launch_pdl global_scratch_size profile_scratch_size",
     "triton.backends.nvidia.driver:CudaUtils": "get_device_properties",

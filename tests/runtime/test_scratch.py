@@ -14,6 +14,7 @@ from operation_calls import (
     among_nans,
     assert_right,
     call,
+    forget,
 )
 from torch_calls import operation
 
@@ -123,7 +124,7 @@ def cut(monkeypatch):
     allow_nothing(monkeypatch, slabs)
     monkeypatch.setattr("kernfit.kernels._shared.dispatch.dispatcher.in_slabs", watched)
     for family in FAMILIES:
-        monkeypatch.setattr(operation(family).forward, "cache", {})
+        forget(monkeypatch, operation(family).forward)
     return plans
 
 

@@ -9,7 +9,7 @@ from threading import Barrier
 import pytest
 import torch
 from conftest import DEVICE, ROOT
-from operation_calls import GATED
+from operation_calls import GATED, forget
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 from torch_calls import (
@@ -135,7 +135,7 @@ def test_only_the_gradients_asked_for_are_computed(name, index, monkeypatch):
     call, dispatcher = CALLS[name], operation(name).backward.dispatcher
 
     def plan(function, tensors):
-        monkeypatch.setattr(dispatcher, "cache", {})
+        forget(monkeypatch, dispatcher)
         found = outcome(function, tensors)
         (decision,) = dispatcher.cache.values()
         return decision.run.plan, found
@@ -216,8 +216,8 @@ def test_checkpointing(name, reentrant):
 
 def test_threads_race_to_fill_the_same_caches(monkeypatch):
     for name in FAMILIES:
-        monkeypatch.setattr(operation(name).forward, "cache", {})
-        monkeypatch.setattr(operation(name).backward.dispatcher, "cache", {})
+        forget(monkeypatch, operation(name).forward)
+        forget(monkeypatch, operation(name).backward.dispatcher)
     lengths, barrier = [LENGTHS[0], *LENGTHS[:2]], Barrier(3)
     work = [[(CALLS[it], CALLS[it].tensors(n)) for it in FAMILIES] for n in lengths]
 

@@ -83,8 +83,11 @@ class Driver:
 DRIVER = Driver()
 
 
-def on_cpu(allocate):
-    return lambda *args, **options: allocate(*args, **options | {"device": "cpu"})
+def on_cpu(shape, strides, dtype):
+    tensor = torch.empty(shape, dtype=dtype)
+    assert tensor.stride() == strides
+    DRIVER.allocations.append(DRIVER.current)
+    return tensor
 
 
 def observe(config, family, given, index):
@@ -97,10 +100,10 @@ def observe(config, family, given, index):
         trial.function, **trial.arguments
     )
     call = dataclasses.replace(call, device=torch.device("cuda", index))
-    DRIVER.loads, DRIVER.loaders, DRIVER.launches = [], [], []
+    DRIVER.loads, DRIVER.loaders, DRIVER.launches, DRIVER.allocations = [], [], [], []
     decision = dispatcher.choose(call, None)
     count = len(dispatcher.signature.inputs)
-    with mock.patch("torch.empty", on_cpu(torch.empty)):
+    with mock.patch.object(package.runtime("launcher"), "empty_on_card", on_cpu):
         decision.run([None] * count, [0] * count)
     return dict(
         variant=decision.variant.name,
@@ -108,6 +111,7 @@ def observe(config, family, given, index):
         loads=DRIVER.loads,
         loaders=DRIVER.loaders,
         launches=DRIVER.launches,
+        allocations=DRIVER.allocations,
         current=DRIVER.current,
     )
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import warnings
+from unittest.mock import patch
 
 import torch
 from conftest import DEVICE, GPU
@@ -15,6 +16,7 @@ from kernfit.harness.sampling import (
     relative_error,
     widened,
 )
+from kernfit.kernels._shared.launch import launcher
 
 FP32, FP16, BF16 = DTYPES = torch.float32, torch.float16, torch.bfloat16
 NAN = float("nan")
@@ -229,16 +231,26 @@ def token_names(arguments):
     return sorted(it for it in names if arguments[it].ndim > 2)
 
 
+def forget(monkeypatch, dispatcher):
+    """For one test, which then has its calls planned, and leaves no decision behind."""
+    monkeypatch.setattr(dispatcher, "cache", {})
+    monkeypatch.setattr(dispatcher, "shortcuts", {})
+
+
 def reference(family):
     return reference_of(BUILT_IN / family).reference
 
 
 @contextlib.contextmanager
 def poisoned_allocations():
-    """In this mode torch fills what it allocates with NaN."""
+    """In this mode torch fills what it allocates with NaN, but not by the launcher's way."""
+
+    def slowly(shape, _, dtype):
+        return torch.empty(shape, dtype=dtype, device="cuda")
+
     torch.use_deterministic_algorithms(True, warn_only=True)
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), patch.object(launcher, "empty_on_card", slowly):
             warnings.filterwarnings("ignore", ".*[Dd]eterministic")
             yield
     finally:

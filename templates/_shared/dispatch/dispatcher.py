@@ -17,7 +17,9 @@ from ..launch.card import INTERPRETED, Card, card_of
 from ..launch.launcher import Launcher, Results
 from ..launch.plan import DoesNotFit, Plan
 from ..signature import Arguments, Result, Signature, Tensors
-from .fingerprints import Fingerprints, fingerprint
+from ..tracing.integers import Untraceable
+from ..tracing.shortcuts import Shortcuts
+from .fingerprints import Fingerprints, Key, fingerprint, stand_ins
 from .recording import record
 from .slabs import in_slabs
 from .steering import STEERING
@@ -27,20 +29,25 @@ if INTERPRETED:
     from ..interpreter.interpreted import Interpreted
 
 CACHE_SIZE = 4096
+MOST_SHORTCUTS = 256
 
 
-@dataclass(frozen=True)
+# Neither of these is ever changed, but a frozen class is slow to make.
+@dataclass(slots=True)
 class Call:
     facts: Facts
     results: Sequence[Result | None]
     device: torch.device
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Decision:
     call: Call
     variant: Variant
     run: Callable[[Tensors, list[int]], Results]
+
+
+Found = tuple[Decision, list[int]]  # with the tensors' addresses
 
 
 def enabled(variable: str) -> bool:
@@ -52,7 +59,8 @@ class Dispatcher:
 
     `describe(tensors, options)` puts a call in the kernels' terms, and `readable` first
     replaces tensors that kernels cannot read with copies. Neither runs once a call of
-    the same kind is cached, unless there was a copy to make.
+    the same kind is cached, unless there was a copy to make. A call that differs from
+    earlier ones only in sizes and strides is decided by a trace of theirs, if one holds.
 
     `independent` names a size along which a call can be cut into separate calls.
     """
@@ -79,11 +87,14 @@ class Dispatcher:
                 f"of every output of {self.name}"
             )
         self.cache: dict[Hashable, Decision] = {}
+        self.shortcuts: dict[Hashable, Shortcuts] = {}
         self._fingerprints = Fingerprints()
         self._lock = threading.Lock()
         self._checked = value_checks(self.signature)
 
-    def __call__(self, tensors: Tensors, options: Hashable) -> tuple[Results, Facts]:
+    def __call__(
+        self, tensors: Tensors, options: Hashable, found: Found | None = None
+    ) -> tuple[Results, Facts]:
         """The declared outputs in order, with None for those that the call lacks."""
         steering, forced = STEERING.get(), None
         if steering is not None:
@@ -93,19 +104,11 @@ class Dispatcher:
                 call = self.inspect(tensors, options)
                 run = self.choose(call, forced, steering.backend, steering.card).run
                 return run(tensors, fingerprint(tensors, None)[1]), call.facts
-        try:
-            key, pointers = self._fingerprints.of(tensors, (options, forced))
-            decision = self.cache.get(key)
-        except (AttributeError, TypeError, RuntimeError):
-            key = decision = None  # the checks below name the bad argument
-        if decision is None:
+        if (found := found or self.find(tensors, options, forced)) is None:
             given, tensors = tensors, self.readable(tensors)
-            call = self._runnable(tensors, options)
-            if key is None or any(map(operator.is_not, given, tensors)):
-                key, pointers = self._fingerprints.of(tensors, (options, forced))
-                decision = self.cache.get(key)
-            if decision is None:
-                decision = self._decide(key, call, forced)
+            if any(map(operator.is_not, given, tensors)):
+                found = self.find(tensors, options, forced)
+        decision, pointers = found or self._decide(tensors, options, forced)
         if decision.variant.generic and not forced:
             self._refuse_if_strict(decision.call)
         facts = decision.call.facts
@@ -113,6 +116,17 @@ class Dispatcher:
             if (integers := tensors[index]) is not None and enabled("KERNFIT_CHECK"):
                 check(integers, facts[size], label, size)
         return decision.run(tensors, pointers), facts
+
+    def find(
+        self, tensors: Tensors, options: Hashable, forced: str | None = None
+    ) -> Found | None:
+        """The decision for a valid call whose tensors are readable, if it takes no planning."""
+        try:
+            key, pointers = self._fingerprints.of(tensors, (options, forced))
+            decision = self.cache.get(key) or self._shortcut(key)
+        except (AttributeError, TypeError, RuntimeError):
+            return None  # the checks name the bad argument
+        return None if decision is None else (decision, pointers)
 
     def inspect(self, tensors: Tensors, options: Hashable) -> Call:
         """Check a call, and find its facts."""
@@ -188,14 +202,42 @@ class Dispatcher:
             )
         return call
 
-    def _decide(self, key: Hashable, call: Call, forced: str | None) -> Decision:
-        record(self.name, call.facts)
-        decision = self.choose(call, forced)
+    def _kept(self, key: Key, decision: Decision) -> Decision:
         with self._lock:
             self.cache[key] = decision
             if len(self.cache) > CACHE_SIZE:
                 del self.cache[next(iter(self.cache))]
         return decision
+
+    def _shortcut(self, key: Key) -> Decision | None:
+        ((kind, numbers),) = key
+        shortcuts = self.shortcuts.get(kind)
+        if shortcuts is None or (decision := shortcuts.find(numbers)) is None:
+            return None
+        record(self.name, decision.call.facts)
+        return self._kept(key, decision)
+
+    def _decide(self, tensors: Tensors, options: Hashable, forced: str | None) -> Found:
+        call = self._runnable(tensors, options)
+        key, pointers = self._fingerprints.of(tensors, (options, forced))
+        record(self.name, call.facts)
+        decision = self._kept(key, self.choose(call, forced))
+
+        def decide(numbers: list[Any]) -> Decision:
+            views = stand_ins(tensors, numbers)
+            if any(map(operator.is_not, views, self.readable(views))):
+                raise Untraceable("`convert` replaces a tensor")
+            return self.choose(self._runnable(views, options), forced)
+
+        ((kind, numbers),) = key
+        with self._lock:
+            if kind in self.shortcuts:
+                self.shortcuts[kind].learn(decide, numbers, decision)
+            else:
+                self.shortcuts[kind] = Shortcuts(numbers)
+            if len(self.shortcuts) > MOST_SHORTCUTS:
+                del self.shortcuts[next(iter(self.shortcuts))]
+        return decision, pointers
 
 
 class NotSpecialized(RuntimeError, ValueError):

@@ -1,34 +1,52 @@
 """Keys that decide all facts of a call. Reading them is most of its host time."""
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
+from itertools import islice
 from typing import Any
 
 import torch
 
 from ..checks import PLAIN
 from ..private_torch import lazily_negated, tensor_guard
+from ..tracing.views import View
 
 MOST_OUTLINES = 4096
 MOST_ALIKE = 4  # calls with one outline
 
 Check = Callable[..., bool]
+Fingerprint = tuple[Hashable, tuple[int, ...]]  # the sizes and strides stand apart
+Key = frozenset[Fingerprint]  # of one, as a set keeps its hash
 
 
-def fingerprint(tensors: Any, extra: Hashable) -> tuple[Hashable, list[int]]:
+def fingerprint(tensors: Any, extra: Hashable) -> tuple[Fingerprint, list[int]]:
     """A key that decides all facts of a call, and the tensors' addresses."""
-    key: list[Hashable] = [extra]
+    kind: list[Hashable] = [extra]
+    numbers: list[int] = []
     pointers = []
     for it in tensors:
         if it is None:
-            key.append(None)
+            kind.append(None)
             pointers.append(0)
         else:
-            pointer = it.data_ptr()
+            pointer, strides = it.data_ptr(), it.stride()
             lazy = it.is_neg() or it.is_conj()
-            key += it.shape, it.stride(), it.dtype, it.device, pointer & 15, lazy
+            kind += len(strides), it.dtype, it.device, pointer & 15, lazy
+            numbers += it.shape
+            numbers += strides
             pointers.append(pointer)
-    return tuple(key), pointers
+    return (tuple(kind), tuple(numbers)), pointers
+
+
+def stand_ins(tensors: Any, numbers: Iterable[Any]) -> list[Any]:
+    """Like these tensors, but with other numbers for their fingerprint's."""
+    left = iter(numbers)
+
+    def view(it: torch.Tensor) -> View:
+        shape, strides = tuple(islice(left, it.ndim)), tuple(islice(left, it.ndim))
+        return View(shape, strides, it.dtype, it.device, it.data_ptr() & 15)
+
+    return [None if it is None else view(it) for it in tensors]
 
 
 class Fingerprints:
@@ -39,9 +57,9 @@ class Fingerprints:
     """
 
     def __init__(self) -> None:
-        self._seen: dict[Hashable, tuple[tuple[Check, Hashable], ...]] = {}
+        self._seen: dict[Hashable, tuple[tuple[Check, Key], ...]] = {}
 
-    def of(self, tensors: Any, extra: Hashable) -> tuple[Hashable, list[int]]:
+    def of(self, tensors: Any, extra: Hashable) -> tuple[Key, list[int]]:
         parts: list[Hashable] = [extra]
         pointers, present = [], []
         for it in tensors:
@@ -59,18 +77,20 @@ class Fingerprints:
             if check(*present):
                 return key, pointers
 
-        key = frozenset([fingerprint(tensors, extra)[0]])  # which keeps its hash
+        key = frozenset([fingerprint(tensors, extra)[0]])
         plain = PLAIN.issuperset(map(type, present))
         for it in () if plain else present:
             if it.numel() and not it.data_ptr():
                 raise TypeError(
                     f"a {type(it).__name__} has no memory of its own; expected a plain tensor"
                 )
-        if plain and _guards_work():
+        if outline not in self._seen:  # many never come again, so a guard can wait
+            if len(self._seen) >= MOST_OUTLINES:
+                self._seen.clear()
+            self._seen[outline] = ()
+        elif plain and _guards_work():
             check = tensor_guard(*present)
             if check(*present):  # not if a tensor is passed twice
-                if len(self._seen) >= MOST_OUTLINES:
-                    self._seen.clear()
                 self._seen[outline] = ((check, key), *alike[: MOST_ALIKE - 1])
         return key, pointers
 

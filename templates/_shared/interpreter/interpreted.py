@@ -1,5 +1,6 @@
 """Runs a plan under `TRITON_INTERPRET=1`."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,9 +14,10 @@ from .mend import mend
 LOCK = mend()
 
 
+@dataclass(eq=False)
 class Interpreted:
-    def __init__(self, plan: Plan, device: torch.device) -> None:
-        self.plan, self.device = plan, device
+    plan: Plan
+    device: torch.device
 
     def __call__(self, tensors: Tensors, pointers: list[int]) -> Results:
         results = allocate(self.plan, self.device)

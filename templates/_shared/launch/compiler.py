@@ -2,17 +2,17 @@
 
 import functools
 from collections.abc import Callable, Hashable
-from math import gcd
 from typing import Any
 
 import torch
 
 from ..private_triton import compile_for, current_target, mangle_type, parameters
 from ..signature import MAX_OFFSET
+from ..tracing.integers import Traced
 from .plan import Buffer, DoesNotFit, Launch
 from .races import overwrites_an_operand
 
-_SIMPLE = frozenset([Buffer, int, float, bool, type(None)])
+_SIMPLE = frozenset([Buffer, int, Traced, float, bool, type(None)])
 # By `id`, as a kernel is slow to hash. Each is held, so that its `id` stays its own,
 # which `identity` counts on too.
 _PARAMETERS: dict[int, tuple[list[tuple[bool, bool, bool]], Any]] = {}
@@ -55,14 +55,15 @@ def specialization(launch: Launch) -> tuple[tuple[Any, ...], ...]:
     for (constexpr, ones, multiples), arg in zip(noted[0], launch.args, strict=True):
         if constexpr or arg is None:
             found.append(("constexpr", arg))
-        elif type(arg) is int:
+        elif type(arg) is int or type(arg) is Traced:
             if ones and arg == 1:
                 found.append(("constexpr", 1))
             else:
-                kind = "i32" if 0 <= arg <= MAX_OFFSET else mangle_type(arg)
-                found.append(
-                    (kind, gcd(arg, 16) if multiples and not arg % least else 1)
-                )
+                kind = "i32" if 0 <= arg <= MAX_OFFSET else mangle_type(int(arg))
+                divisor = least if multiples and not arg % least else 1
+                while 1 < divisor < 16 and not arg % (2 * divisor):
+                    divisor *= 2
+                found.append((kind, divisor))
         elif type(arg) is Buffer:
             found.append(
                 _pointer(arg.dtype, multiples and arg.aligned, multiples and arg.narrow)

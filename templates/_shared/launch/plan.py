@@ -111,8 +111,17 @@ class _StandIns:
 _stand_ins = functools.cache(_StandIns)
 
 
+@dataclass(init=False, repr=False, eq=False)
 class Plan:
     """Runs a variant's `launch` function on stand-ins, and keeps what it asks for."""
+
+    results: Sequence[Result | None]
+    card: Card
+    signature: Signature
+    module: str
+    launches: list[Launch]
+    workspace: int
+    slabs: int
 
     def __init__(
         self,
@@ -124,7 +133,7 @@ class Plan:
     ) -> None:
         self.results, self.card = results, card
         self.signature, self.module = signature, launch.__module__
-        self.launches: list[Launch] = []
+        self.launches = []
         self.workspace, self.slabs = 0, 1
         self._stand_ins = _stand_ins(signature, card)
         values = self._stand_ins.of(facts)

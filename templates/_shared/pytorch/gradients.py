@@ -8,9 +8,9 @@ import torch
 
 from ..assumptions import Facts
 from ..dispatch.dispatcher import Dispatcher
-from ..dispatch.steering import STEERING, steered
+from ..dispatch.steering import STEERING, Steering, steered
 from ..launch.launcher import Results
-from ..private_torch import wraps
+from ..private_torch import plain_apply, transforming, wraps
 from ..signature import Arguments, Operand, Tensors
 
 
@@ -30,23 +30,36 @@ class Backward:
         self.name, self.describe, self.around = forward.name, describe, around
         self.inputs = [it.name for it in forward.signature.inputs]
         self.outputs = [it.name for it in forward.signature.outputs]
-        self.dispatcher = None
+        self.forward, self.dispatcher = forward, None
         self.given: dict[str, Operand] = {}
         self.strided: Sequence[str] = ()
+        made: list[str] = []
         package = f"{forward.package}_backward"
         found = importlib.util.find_spec(package)
         if found and found.origin:  # a folder that only holds a stale cache has none
             self.dispatcher = Dispatcher(package, self._describe, lambda it: it)
             self.given = {it.name: it for it in self.dispatcher.signature.given}
             self.strided = self.dispatcher.signature.strided
+            made = [it.name for it in self.dispatcher.signature.outputs]
+        # Places, as finding things by name would be most of a pass's host time.
+        offered = [*self.outputs, *(f"d_{it}" for it in self.outputs)]
+        self._sources = [(offered.index(it), it in self.strided) for it in self.given]
+        self._saved = [
+            (place, self.given[name].when)
+            for place, name in enumerate(self.outputs)
+            if name in self.given
+        ]
+        self._gradients = [
+            made.index(f"d_{it}") if f"d_{it}" in made else None for it in self.inputs
+        ]
 
     def saved(self, results: Tensors, facts: Facts) -> Tensors:
         """The results that the gradients need, with None for the rest."""
-        operands = [self.given.get(name) for name in self.outputs]
-        return [
-            result if it and (not it.when or facts.get(it.when, True)) else None
-            for it, result in zip(operands, results, strict=True)
-        ]
+        saved: Results = [None] * len(results)
+        for place, when in self._saved:
+            if not when or facts.get(when, True):
+                saved[place] = results[place]
+        return saved
 
     def __call__(
         self,
@@ -66,15 +79,12 @@ class Backward:
         def run(
             tensors: Tensors, options: Any, upstream: Tensors, shapes: Any = ()
         ) -> Results:
-            named = dict(zip(self.outputs, saved, strict=True))
-            named |= {
-                f"d_{n}": it for n, it in zip(self.outputs, upstream, strict=True)
-            }
-            given = [_plain(named[name], name in self.strided) for name in self.given]
-            results, _ = dispatcher([*tensors, *given], (options, tuple(needs), shapes))
-            names = [it.name for it in dispatcher.signature.outputs]
-            found = dict(zip(names, results, strict=True))
-            return [found.get(f"d_{name}") for name in self.inputs]
+            offered, given = (*saved, *upstream), list(tensors)
+            for place, strided in self._sources:
+                it = offered[place]
+                given.append(it if it is None else _plain(it, strided))
+            results, _ = dispatcher(given, (options, tuple(needs), shapes))
+            return [None if it is None else results[it] for it in self._gradients]
 
         if self.around:
             return self.around(run, tensors, options, upstream)
@@ -98,59 +108,65 @@ class Backward:
         return arguments
 
 
-def _plain(tensor: torch.Tensor | None, strided: bool) -> torch.Tensor | None:
+def _plain(tensor: torch.Tensor, strided: bool) -> torch.Tensor:
     """Aligned, with whole rows or contiguous, so that one variant serves any gradient."""
-    if tensor is None:
-        return None
     if type(tensor) is not torch.Tensor and wraps(tensor):
         tensor = tensor.clone()  # the result of a collective then waits, and is plain
         if wraps(tensor):
             raise TypeError(
                 f"a gradient is a {type(tensor).__name__}; expected a plain tensor"
             )
-    tensor = tensor.resolve_conj().resolve_neg()
-    if not strided or tensor.stride(-1) != 1:
+    if tensor.is_neg() or tensor.is_conj():
+        tensor = tensor.resolve_conj().resolve_neg()
+    if not tensor.is_contiguous() and (not strided or tensor.stride(-1) != 1):
         tensor = tensor.contiguous()
     return tensor.clone() if tensor.data_ptr() % 16 else tensor
 
 
 class Differentiated(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, forward: Dispatcher, backward: Backward, options: Any, *tensors: Any
-    ) -> Any:
-        results, facts = forward(tensors, (options, True))
+    def forward(ctx: Any, call: Any, *tensors: Any) -> Any:
+        backward, options, steering, found = call
+        results, facts = backward.forward(tensors, (options, True), found)
         ctx.save_for_backward(*tensors, *backward.saved(results, facts))
         ctx.set_materialize_grads(False)
-        ctx.backward_, ctx.options, ctx.steering = backward, options, STEERING.get()
-        ctx.first = results[0] is not None and (results[0].shape, results[0].dtype)
+        first = results[0] is not None and (results[0].shape, results[0].dtype)
+        ctx.call = backward, options, steering, first
         return tuple(results)
 
     @staticmethod
     def jvp(ctx: Any, *_: Any) -> Any:
         raise NotImplementedError(
-            f"{ctx.backward_.name} has no forward-mode derivative; use backward()"
+            f"{ctx.call[0].name} has no forward-mode derivative; use backward()"
         )
 
     @staticmethod
     def backward(ctx: Any, *upstream: Any) -> Any:
-        backward, stored = ctx.backward_, ctx.saved_tensors
+        (backward, options, steering, first), stored = ctx.call, ctx.saved_tensors
         tensors, saved = stored[: len(backward.inputs)], stored[len(backward.inputs) :]
-        with torch.no_grad(), steered(ctx.steering):
-            if upstream[0] is None:
-                upstream = (
-                    tensors[0].new_zeros(ctx.first[0], dtype=ctx.first[1]),
-                    *upstream[1:],
-                )
-            gradients = backward(
-                tensors, ctx.options, saved, upstream, ctx.needs_input_grad[3:]
-            )
-        return (
-            None,
-            None,
-            None,
-            *only_once(backward.name, gradients, [*tensors, *upstream]),
-        )
+        if upstream[0] is None:
+            upstream = tensors[0].new_zeros(first[0], dtype=first[1]), *upstream[1:]
+        call = tensors, options, saved, upstream, ctx.needs_input_grad[1:]
+        if steering is STEERING.get() and not torch.is_grad_enabled():
+            return None, *backward(*call)
+        with torch.no_grad(), steered(steering):
+            gradients = backward(*call)
+        return None, *only_once(backward.name, gradients, [*tensors, *upstream])
+
+
+_apply = plain_apply(Differentiated)
+
+
+def differentiated(
+    backward: Backward, tensors: Tensors, options: Any, steering: Steering | None
+) -> Any:
+    """The results of a call, recorded by autograd, as are any copies that it needs."""
+    forward = backward.forward
+    if steering is None and not transforming():
+        if found := forward.find(tensors, (options, True)):
+            return _apply((backward, options, None, found), *tensors)
+    call = backward, options, steering, None
+    return Differentiated.apply(call, *forward.readable(tensors))
 
 
 def only_once(name: str, gradients: Results, sources: Tensors) -> Results:
