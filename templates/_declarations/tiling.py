@@ -21,16 +21,24 @@ def products(
     return None
 
 
-def chunk(fine: str, KEYS: int) -> int:
-    """A chunk's q and k must leave room for the rest."""
+def chunk(
+    fine: str,
+    work: str,
+    KEYS: int,
+    per_channel: bool,
+    shared_memory: int,
+    generic: bool,
+) -> int:
+    """A chunk's q and k must leave room for the rest. Only a generic variant has to fit."""
     if fine == "float32":
         return 32 if KEYS <= 128 else 16
-    return 64 if KEYS <= 128 else 32
+    roomy = not generic or shared_memory > 200_000
+    return 64 if KEYS <= 128 or roomy and work == "bfloat16" and not per_channel else 32
 
 
 def key_slice(CHUNK: int, KEYS: int, PRECISION: str | None) -> int:
     """Only Hopper's products on whole chunks of 64 keep their operands out of registers."""
-    return KEYS if CHUNK == 64 else 32 if PRECISION == "ieee" else 64
+    return KEYS if CHUNK == 64 and KEYS <= 128 else 32 if PRECISION == "ieee" else 64
 
 
 def team(group: int, delta: bool, per_channel: bool, TEAM_LIMIT: int) -> int:
@@ -49,7 +57,7 @@ def columns(
     CHUNK: int, K: int, V: int, sweeps: int, processors: int, generic: bool
 ) -> int:
     """The narrowest tile whose programs all run at once, if there is one."""
-    if CHUNK < 64:
+    if CHUNK < 64 or K > 128:
         return 64
     if (
         not generic
@@ -100,8 +108,16 @@ def _chunks(backward: bool) -> list[Knob]:
             (None, 128, 168),
         ),
         Knob("COLS", columns, (32, 64, 128)),
-        Knob("TRANSPOSED", turns + "CHUNK == 64 and COLS >= 64", (True, False)),
-        Knob("WARPS", "8 if COLS * KEYS * itemsize(fine) > 16384 else 4", (4, 8)),
+        Knob(
+            "TRANSPOSED",
+            turns + "CHUNK == 64 and COLS >= 64 and KEYS <= 128",
+            (True, False),
+        ),
+        Knob(
+            "WARPS",
+            "8 if COLS * max(256, KEYS * itemsize(fine)) > 16384 else 4",
+            (4, 8),
+        ),
         Knob("TENSOR_MAPS", "T >= 1024 * (sequences if packed else 1)", (True, False)),
         Knob("STAGES", "3 if work == bfloat16 else 2", (1, 2, 3, 4)),
     ]

@@ -15,15 +15,19 @@ from operation_calls import (
     FP32,
     assert_right,
     call,
+    forget,
     full,
     offsets,
     poisoned_allocations,
     randn,
     reference,
 )
+from torch_calls import operation
 
 from kernfit import ops
 from kernfit.harness.sampling import mapped, widened
+from kernfit.kernels._shared.dispatch import dispatcher
+from kernfit.kernels._shared.launch import card
 
 BY_CHANNEL = ["gated_delta_rule", "gated_attention"]
 
@@ -93,6 +97,20 @@ def test_a_long_sequence_is_split_and_forgets_nothing(family):
     for name in {"g", "beta", "A"} & arguments.keys():
         arguments[name] = arguments[name] / 300
     assert_right(family, arguments)
+
+
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize("family", ["gated_delta_rule", "ssd", "ssd_mixer"])
+def test_long_keys_on_a_card_with_room_for_whole_chunks(family, packed, monkeypatch):
+    if not GPU:
+        roomy = card.Card("interpreter", 8, 227 * 1024)
+        monkeypatch.setattr(dispatcher, "card_of", lambda _: roomy)
+        forget(monkeypatch, operation(family).forward)
+        forget(monkeypatch, operation(family).backward.dispatcher)
+    T = 1100 if GPU else 70
+    arguments = call(family, BF16, B=1, T=T, K=200, V=72 if GPU else 24)
+    arguments |= {"cu_seqlens": offsets(3, T - 1)} if packed else {}
+    assert_right(family, arguments, gradients=True)
 
 
 def test_retention_and_the_gradient_of_its_decays():
