@@ -73,7 +73,8 @@ def in_stretches(edges, packed, started):
     whole = {"cu_seqlens": offsets(0, 2, 11, T)} if packed else {}
     own = {name: (it - start).clamp(0, end - start) for name, it in whole.items()}
     for name, timed, others, keywords in cases(3 if packed else 1):
-        truth = functools.partial(called, TRUTH, name, started, **keywords, **whole)
+        on_host = {key: it.cpu() for key, it in whole.items()}
+        truth = functools.partial(called, TRUTH, name, started, **keywords, **on_host)
         wanted = outcome(truth, map(wide, timed + others))
         tensors = leaves([it[:, start:end] for it in timed] + others)
         group = dict(process_group=dist.group.WORLD)

@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from conftest import DEVICE
+from conftest import DEVICE, GPU
 from generating import kernfit, replace_in
-from ranks import on_ranks
+from ranks import RANKS, on_ranks
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import (
     DTensor,
@@ -37,7 +37,9 @@ def placed(dim):
     return Replicate() if dim is R else Shard(dim)
 
 
-def check(function, tensors, given, results, gradients=None, tolerance=2e-4, mesh=(2,)):
+def check(
+    function, tensors, given, results, gradients=None, tolerance=2e-4, mesh=(RANKS,)
+):
     """`given` and `results` say where each is sharded. With `gradients`, nothing may travel,
     and that is where each of those is sharded, or "sum"."""
     grid = init_device_mesh(DEVICE, mesh)
@@ -145,7 +147,7 @@ def other_placements():
     check(norm(4), tensors, [1, 1, 0], [R])
     check(norm(None), tensors, [1, 1, 0], [R])
 
-    mesh, x = init_device_mesh(DEVICE, (2,)), normal(2, 3, 4)
+    mesh, x = init_device_mesh(DEVICE, (RANKS,)), normal(2, 3, 4)
     halves = DTensor.from_local(x / 2, mesh, [Partial()])
     assert_close([ops.mul_sum(halves, x).full_tensor()], [(x * x).sum(1)], 1e-6)
 
@@ -164,7 +166,7 @@ def other_placements():
 
 def states():
     torch.manual_seed(0)
-    mesh, tensors = init_device_mesh(DEVICE, (2,)), grouped(2, 2)
+    mesh, tensors = init_device_mesh(DEVICE, (RANKS,)), grouped(2, 2)
     pool, slots = normal(4, 2, 8, 4), offsets(3, 0)
     after = pool.clone()
     o, _ = ops.gated_attention(*tensors, state=after, slots=slots)
@@ -189,17 +191,23 @@ def two_dimensions():
     check(attend, grouped(3, 3), [(2, 2)] * 4, [(2, 2)], mesh=(2, 2))
 
 
-@pytest.mark.parametrize("cases", [by_head, by_batch, other_placements, states])
-def test_on_two_ranks(cases):
-    on_ranks(2, cases)
+@pytest.mark.parametrize("cases", [by_head, by_batch, states])
+def test_on_a_mesh(cases):
+    on_ranks(RANKS, cases)
 
 
+@pytest.mark.skipif(GPU, reason="needs several ranks")
+def test_placements_that_must_change():
+    on_ranks(RANKS, other_placements)
+
+
+@pytest.mark.skipif(GPU, reason="needs several ranks")
 def test_on_a_mesh_of_two_dimensions():
     on_ranks(4, two_dimensions)
 
 
 def own_families(folder):
-    own, mesh = load_package(folder).module("ops"), init_device_mesh(DEVICE, (2,))
+    own, mesh = load_package(folder).module("ops"), init_device_mesh(DEVICE, (RANKS,))
     torch.manual_seed(0)
     x, weight = normal(3, 4), normal(4)
     for dim in (0, 1):
@@ -226,4 +234,4 @@ def test_a_users_families(tmp_path, monkeypatch):
         replace_in(path, old, new)
         outcome = kernfit("gen")
         assert message in outcome.err and outcome.status == 2 * bool(message)
-    on_ranks(2, own_families, tmp_path / "generated")
+    on_ranks(RANKS, own_families, tmp_path / "generated")

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as checkpoint
 from conftest import DEVICE, ROOT
-from ranks import on_ranks
+from ranks import RANKS, on_ranks
 from torch.distributed.checkpoint.state_dict import get_model_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -21,13 +21,13 @@ from kernfit.nn import S4D, SKLinear
 
 def whole(model):
     return {
-        name: it.full_tensor() if hasattr(it, "full_tensor") else it.clone()
+        name: (it.full_tensor() if hasattr(it, "full_tensor") else it).clone()
         for name, it in model.state_dict().items()
     }
 
 
 def sharded(model, parts):
-    mesh = init_device_mesh(DEVICE, (2,))
+    mesh = init_device_mesh(DEVICE, (RANKS,))
     for it in (*parts(model), model):
         fully_shard(it, mesh=mesh)
     return model.to_empty(device=DEVICE)
@@ -43,17 +43,17 @@ def trained(model, loss, batch):
 
 
 def check(build, parts, initialize, loss, batch, folder):
-    """From `meta` to a checkpoint. Each rank has a row of the batch."""
+    """From `meta` to a checkpoint. Each rank has its part of the batch."""
     with torch.device("meta"):
         model, again, single = build(), build(), build()
     torch.manual_seed(dist.get_rank())
     initialize(sharded(model, parts))
-    start, everyones = whole(model), [None, None]
+    start, everyones = whole(model), [None] * RANKS
     dist.all_gather_object(everyones, [it.cpu() for it in start.values()])
-    assert_same(*everyones)
+    assert_same(everyones[0], everyones[-1])
 
     single.to_empty(device=DEVICE).load_state_dict(start)
-    replica, row = copy.deepcopy(single), batch[dist.get_rank()][None]
+    replica, row = copy.deepcopy(single), batch.chunk(RANKS)[dist.get_rank()]
     wanted = trained(single, loss, batch)
     for it in (model, DistributedDataParallel(replica)):
         found = trained(it, loss, row)
@@ -113,7 +113,7 @@ def accelerated(folder):
 
 @pytest.mark.parametrize("what", [layers, accelerated])
 def test_building_training_saving_and_loading(what, tmp_path):
-    on_ranks(2, what, tmp_path)
+    on_ranks(RANKS, what, tmp_path)
 
 
 def the_example():
@@ -122,4 +122,4 @@ def the_example():
 
 
 def test_the_example_learns():
-    on_ranks(2, the_example)
+    on_ranks(RANKS, the_example)

@@ -1,4 +1,4 @@
-"""Runs a function on several real processes, joined by gloo."""
+"""Runs a function on several real processes, joined by gloo, or on one GPU with NCCL."""
 
 import datetime
 import multiprocessing
@@ -7,7 +7,10 @@ import tempfile
 
 import torch.distributed as dist
 import torch.multiprocessing
+from conftest import GPU
 
+# The ranks of a mesh. NCCL's cannot share a GPU, and gloo crashes on DTensors there.
+RANKS = 1 if GPU else 2
 PRELOADED = [
     "torch.distributed.tensor",
     "torch.distributed.fsdp",
@@ -17,11 +20,12 @@ PRELOADED = [
 
 
 def _rank(rank, count, folder, function, arguments):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
     store = dist.FileStore(f"{folder}/store", count)
     patience = datetime.timedelta(seconds=120)
+    backend = "nccl" if GPU and count == 1 else "gloo"
     dist.init_process_group(
-        "gloo", store=store, rank=rank, world_size=count, timeout=patience
+        backend, store=store, rank=rank, world_size=count, timeout=patience
     )
     function(*arguments)
     dist.barrier()
