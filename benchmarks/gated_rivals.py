@@ -77,15 +77,16 @@ def convolution(
     return causal_conv1d_update(x, state, None, weight, bias, activation)[0]
 
 
-def gated_norm(x: Tensor, z: Tensor, weight: Tensor) -> Any:
+def gated_norm(x: Tensor, z: Tensor, weight: Tensor, activation: str = "silu") -> Any:
     from fla.modules.norm.fused_norm_gate import rms_norm_gated
 
-    return rms_norm_gated(x, z, weight, None)
+    return rms_norm_gated(x, z, weight, None, activation)
 
 
 def delta_mixer(
     *inputs: Tensor,
     key_heads: int,
+    activation: str = "silu",
     conv_state: Tensor | None = None,
     state: Tensor | None = None,
 ) -> Any:
@@ -96,13 +97,13 @@ def delta_mixer(
         *(q, k, mixed[..., -values:].view_as(z), a, b),
         l2norm=True,
         A_log=A_log,
-        dt_bias=dt_bias,
+        dt_bias=dt_bias.flatten(),
         use_gate_in_kernel=True,
         use_beta_sigmoid_in_kernel=True,
         initial_state=state,
         output_final_state=state is not None,
     )
-    return gated_norm(o, z, norm_weight)
+    return gated_norm(o, z, norm_weight, activation)
 
 
 GATED: dict[str, Callable[..., Any]] = {

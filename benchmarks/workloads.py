@@ -194,18 +194,21 @@ def delta_mixer(
     K: int = 128,
     V: int = 128,
     train: bool = False,
+    kda: bool = False,
 ) -> Workload:
     D, new = 2 * H * K + HV * V, partial(normal, dtype=BF16)
     tokens = [new(B, T, D), new(B, T, HV, V), new(B, T, HV), new(B, T, HV)]
     weights = [new(D, 4, scale=0.5), *rates(HV), new(V)]
     states = {"conv_state": new(B, D, 4), "state": normal(B, HV, K, V)}
+    options: dict[str, Any] = {"key_heads": H}
+    if kda:
+        tokens[2], weights[2] = new(B, T, HV, K), rates(HV * K)[1].view(HV, K)
+        options["activation"] = "sigmoid"
     trained = tuple(range(8)) * train
-    return Workload(
-        tokens + weights, {"key_heads": H}, trained, states if T == 1 else {}
-    )
+    return Workload(tokens + weights, options, trained, states if T == 1 else {})
 
 
-WORKLOADS: dict[str, Callable[[], Workload]] = {
+WORKLOADS: dict[str, Callable[..., Workload]] = {
     "mul_sum/small": partial(mul_sum, 32, 2, 256, 256),
     "mul_sum/small, rows of 225": partial(mul_sum, 32, 2, 256, 225),
     "mul_sum/large, rows of 225": partial(mul_sum, 256, 2, 1024, 225),
@@ -293,4 +296,21 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "gated_delta_mixer/training": partial(delta_mixer, 4, 4096, train=True),
     "gated_delta_mixer/decoding 1": partial(delta_mixer, 1, 1),
     "gated_delta_mixer/decoding 64": partial(delta_mixer, 64, 1),
+    "gated_delta_mixer/Kimi Linear": partial(delta_mixer, 1, 8192, 32, kda=True),
+    "gated_delta_mixer/Kimi Linear, training": partial(
+        delta_mixer, 2, 4096, 32, kda=True, train=True
+    ),
+    "gated_delta_mixer/untuned, OLMo Hybrid": partial(
+        delta_mixer, 2, 4096, 30, 30, 96, 192
+    ),
+}
+WORKLOADS |= {
+    f"{name}, training": partial(WORKLOADS[name], train=True)
+    for name in [
+        "gated_delta_rule/untuned, heads of 64",
+        "gated_delta_rule/untuned, heads of 256",
+        "gated_delta_rule/untuned, KDA with heads of 64",
+        "gated_attention/untuned, GLA with heads of 64",
+        "ssd/untuned, states of 256",
+    ]
 }
