@@ -111,7 +111,8 @@ class DerivedSize(Derived):
 class Switch:
     """A flag that the runtime sets at each call, and that no variant fixes.
 
-    A family may declare `saving`, which is true when gradients will be asked for.
+    A family may declare `saving`, which is true when gradients will be asked for,
+    and so never in a call that has a `State`.
     """
 
     name: str

@@ -237,6 +237,14 @@ def test_a_mask_that_cannot_be_false_is_gone():
 
 
 @host
+def test_a_variant_that_is_always_in_place_saves_nothing_for_gradients():
+    for in_place in (True, "dynamic"):
+        source = code("gated_delta_mixer", T=1, K=16, V=16, in_place=in_place)
+        left = {"saving", "unnormed"} & set(re.findall(r"\w+", source))
+        assert left == (set() if in_place is True else {"saving", "unnormed"})
+
+
+@host
 def test_a_fixed_flag_leaves_no_branch_and_no_argument():
     no, yes, either = (
         set(re.findall(r"\w+", code("sketched_linear", has_bias=it)))

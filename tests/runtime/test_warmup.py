@@ -8,6 +8,10 @@ from conftest import GPU, ROOT
 from fitting import examples, kernfit, python
 
 from kernfit import ops
+from kernfit.kernels._samples import OPERATIONS
+from kernfit.kernels._shared.dispatch.warmup import Warming
+from kernfit.kernels._shared.launch.card import Card
+from kernfit.kernels.gated_delta_mixer import table
 
 # Real compilation for an H100 that is not there: only loading and launching are faked.
 FAKE_CARD = f"""
@@ -121,6 +125,18 @@ for _ in range(1000):
 print(len(needed) > 5, len(needed - warm))
 """)
     assert python("serve.py", cwd=tmp_path, TRITON_INTERPRET="0") == "True 0\n"
+
+
+@pytest.mark.host
+def test_no_call_with_both_a_state_and_gradients_is_planned():
+    assumed = {"in_place": True, "T": 1}
+    variant = next(
+        it for it in table.VARIANTS if assumed.items() <= it.assumptions.items()
+    )
+    warming = Warming(table, variant, OPERATIONS[table.NAME], Card("sm_90", 132, 2**17))
+    call = warming._starts(warming._options())[0]
+    planned = warming._calls([call | {"saving": it} for it in (True, False)])
+    assert {it["saving"] for it in planned} == {False}
 
 
 @pytest.mark.gpu

@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import replace
 
-from kernfit.spec import Derived, Family, Input, Scalar, Size, Switch
+from kernfit.spec import Derived, Family, Input, Scalar, Size, State, Switch
 from kernfit.specialize.fold import fold
 from kernfit.specialize.kinds.dtypes import only
 from kernfit.specialize.kinds.kind import Kind, either, ranged
@@ -51,6 +51,11 @@ def known_values(family: Family, assumptions: Mapping[str, Assumption]) -> Scope
             scope.kinds[axis.name] = whole(axis.name, scope, most)
     scope.kinds |= {it.name: Kind(types=only("float")) for it in family.all(Scalar)}
     scope.kinds |= {it.name: ranged(only("bool")) for it in family.all(Switch)}
+    in_place = any(
+        not it.when or assumptions.get(it.when) is True for it in family.all(State)
+    )
+    if in_place and Switch("saving") in family.declarations:
+        scope.bound["saving"] = literal(False)  # such a call has no gradients
     for derived in family.all(Derived):
         formula = parsed(derived.expression)
         if derived.name in mentions(formula):  # it narrows a switch of its own name

@@ -158,12 +158,17 @@ class Warming:
 
     def _calls(self, rows: Iterable[Values]) -> Iterator[Values]:
         signature, assumed = self.signature, self.variant.assumptions
+        states = [it for it in signature.inputs if it.name in signature.states]
         for values in rows:
             call = SimpleNamespace(**values, **self.extras["scalars"])
             if not all(rule(call) for _, rule in signature.rules):
                 continue
             for name, formula in signature.derived.items():
                 setattr(call, name, formula(call))
+            if values.get("saving") and any(
+                not it.when or getattr(call, it.when) for it in states
+            ):
+                continue  # a call that changes a state has no gradients
             dense, padded = (self._laid_out(vars(call), it) for it in (1, 16))
             for facts in [dense] if dense == padded else [dense, padded]:
                 if not broken(assumed, facts):
