@@ -15,9 +15,11 @@ from kernfit.specialize.algebra import (
 )
 from kernfit.specialize.calls import cast
 from kernfit.specialize.kinds import ranges, shapes
+from kernfit.specialize.kinds.dtypes import Rule
 from kernfit.specialize.kinds.kind import Geometry, ranged
 from kernfit.specialize.kinds.spelling import (
     bare,
+    beside,
     firm,
     having,
     kind_of,
@@ -158,6 +160,7 @@ class Access:
 
 def _plus(pointer: ast.expr, term: ast.expr) -> ast.expr:
     shape = shapes.broadcast(kind_of(pointer).shape, kind_of(term).shape)
+    term = beside(term, kind_of(pointer), Rule.PLAIN)
     return having(ast.BinOp(pointer, ast.Add(), term), kind_of(pointer).shaped(shape))
 
 

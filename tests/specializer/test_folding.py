@@ -81,6 +81,9 @@ STATEMENTS = {
     "for t in range(0, K, 64): show(t + a)": "show(a)",
     "c = a\na = a + 1\nshow(c + a)": "c = a\na = a + 1\nshow(c + a)",
     "x = x[a, :]\nshow(load(x[j]))": "x = x + a * 64\nshow(tl.load(x + j))",
+    "for n in tl.static_range(2): show(load(x[a, K - 9 + n]))": (
+        "for n in tl.static_range(2):\n    show(tl.load(x + a * 64 + (55 + n)))"
+    ),
     "c = tl.atomic_add(y + a, 1.0)": "tl.atomic_add(y + a, 1.0)",
 }
 CASES = {f"show({it})": f"show({to})" for it, to in EXPRESSIONS.items()} | STATEMENTS
