@@ -79,6 +79,7 @@ def test_steps_that_share_a_head_continue_their_rows_of_a_pool(key_heads, kda):
         qkv=randn(2, 4, channels, dtype=BF16),
         conv_weight=randn(channels, 4, dtype=BF16) / 2,
         key_heads=key_heads,
+        dt_bias=randn(2, dtype=BF16),
         slots=offsets(-1, 2),
     )
     if kda:

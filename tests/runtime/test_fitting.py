@@ -3,6 +3,8 @@
 from types import SimpleNamespace
 
 import pytest
+from conftest import ROOT
+from fitting import python
 
 from kernfit.kernels._shared.launch.compiler import fitted
 from kernfit.kernels._shared.launch.plan import DoesNotFit
@@ -39,3 +41,40 @@ def test_only_a_cluster_that_fails_to_compile_is_passed_over(ctas, error):
     with pytest.raises(Exception) as caught:
         fitted(SimpleNamespace(options={"num_ctas": ctas}), build, 2**16)
     assert caught.type is error
+
+
+@pytest.mark.host
+@pytest.mark.compiles
+def test_a_shared_step_compiles_with_only_its_first_axis_dealt_out():
+    """Which axis Triton takes can turn on a weight's dtype, and a second one breaks it."""
+    script = """
+import itertools, re, torch
+from kernfit import ops
+from kernfit.kernels._shared.dispatch.explain import call_of
+from kernfit.kernels._shared.launch import card, compiler
+from kernfit.kernels._shared.private_triton import GPUTarget
+
+def empty(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+h100, dtypes = card.Card("sm_90", 132, 227 * 1024), (torch.bfloat16, torch.float32)
+for H, decays, pooled, dtype in itertools.product((8, 16), ((), (128,)), (0, 1), dtypes):
+    D, rows = (2 * H + 16) * 128, 1 + pooled
+    dispatcher, call = call_of(
+        ops.gated_delta_mixer,
+        *(empty(1, 1, *it) for it in ([D], [16, 128], [16, *decays], [16])),
+        *(empty(D, 4), empty(16, dtype=dtype), empty(16, *decays, dtype=dtype), empty(128)),
+        key_heads=H,
+        activation="sigmoid" if decays else "silu",
+        conv_state=empty(rows, D, 4),
+        state=empty(rows, 16, 128, 128, dtype=torch.float32),
+        slots=empty(1, dtype=torch.int32) if pooled else None,
+    )
+    (launch,) = dispatcher.choose(call, None, lambda plan, _: plan, h100).run.launches
+    compiled = compiler.compile_for(
+        GPUTarget("cuda", 90, 32), launch.kernel, compiler.specialization(launch), **launch.options
+    )
+    print(compiled.name, *set(re.findall(r"CGALayout = \\[\\[(\\d)", compiled.asm["ttgir"])))
+"""
+    found = python("-c", script, cwd=ROOT / "tests", TRITON_INTERPRET="0")
+    assert found.splitlines() == ["shared_step 1"] * 16
