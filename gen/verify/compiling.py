@@ -50,7 +50,6 @@ def _launches(subject: Subject, card: Any) -> Iterator[tuple[Case, Any]]:
 
 
 def check_compiles(subject: Subject, report: Report) -> None:
-    """A specialized variant may be too large for a card, as the generic one steps in."""
     name, package = subject.job.target, subject.package
     target = TARGETS[name]
     card = subject.card(name, target.processors, target.shared_memory)
@@ -65,13 +64,11 @@ def check_compiles(subject: Subject, report: Report) -> None:
         )
         try:
             compiled = compiler.fitted(launch, build, target.shared_memory)
-        except package.runtime("plan").DoesNotFit as problem:
-            if subject.variant.generic:
-                report.problems.append(f"{where}: {problem}")
-            else:
-                report.notes.append(f"too large for {name}, where it is never chosen")
         except Exception as problem:
-            report.problems.append(f"{where}: {root_cause(problem)}")
+            if subject.is_too_large(problem):
+                report.notes.append(f"too large for {name}, where it is never chosen")
+            else:
+                report.problems.append(f"{where}: {root_cause(problem)}")
         else:
             report.calls += 1
             report.shared_memory = max(report.shared_memory, compiled.metadata.shared)

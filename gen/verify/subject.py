@@ -11,6 +11,7 @@ from kernfit.harness.cases import Case
 from kernfit.harness.jobs import Job
 from kernfit.harness.loading import load_package
 from kernfit.harness.trial import Trial
+from kernfit.templates._shared.launch.compiler import NO_CLUSTER
 
 
 class Subject:
@@ -31,6 +32,11 @@ class Subject:
         """Whether this is a module tuned for another GPU than the one that runs it."""
         own = self.tuned.get(self.job.architecture)
         return self.device == "cuda" and own != self.tuned.get(self.here.architecture)
+
+    def is_too_large(self, problem: Exception) -> bool:
+        """Which is no fault where the generic variant steps in. Failing to compile is one."""
+        unfit = isinstance(problem, self.package.runtime("plan").DoesNotFit)
+        return unfit and not self.variant.generic and NO_CLUSTER not in str(problem)
 
     def card(self, architecture: str, processors: int, shared_memory: int) -> Any:
         """A card like this one, but on which the job's own module is chosen."""

@@ -65,8 +65,7 @@ def run_case(
     except Exception as problem:
         if "CUDA error" in str(problem):
             raise  # this process's context is gone
-        unfit = isinstance(problem, subject.package.runtime("plan").DoesNotFit)
-        if unfit and not subject.variant.generic:
+        if subject.is_too_large(problem):
             report.notes.append(TOO_LARGE)
         else:
             report.problems.append(f"{where}: {root_cause(problem)}")

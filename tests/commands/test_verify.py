@@ -210,6 +210,20 @@ def test_the_command_compiles_each_module(config, copy):
     }
 
 
+def test_a_cluster_that_does_not_compile_fails(config, copy):
+    cluster = {r"num_warps=": "num_ctas=2, num_warps="}
+    plant(without_gradients(copy) / KERNEL, cluster)
+    failing = "if options.get('num_ctas'): raise RuntimeError('no such layout')"
+    plant(
+        copy / "_shared/private_triton.py",
+        {r"(def compile_for\(.*\n)": rf"\1    {failing}\n"},
+    )
+    done = verify(config, copy, "--compile-only", "--every", "99", "--json")
+    (failed,) = (it for it in json.loads(done.stdout)["checks"] if not it["passed"])
+    assert failed["variant"] == f"mul_sum/{NAME}"
+    assert "no such layout" in failed["problems"][0]
+
+
 def test_the_command_refuses_a_folder_without_a_package(config, tmp_path):
     done = verify(config, tmp_path)
     assert done.returncode == 2 and "run `kernfit gen`" in done.stderr

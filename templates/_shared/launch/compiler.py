@@ -12,6 +12,7 @@ from ..tracing.integers import Traced
 from .plan import Buffer, DoesNotFit, Launch
 from .races import overwrites_an_operand
 
+NO_CLUSTER = "Triton cannot compile it for a cluster"
 _SIMPLE = frozenset([Buffer, int, Traced, float, bool, type(None)])
 # By `id`, as a kernel is slow to hash. Each is held, so that its `id` stays its own,
 # which `identity` counts on too.
@@ -26,7 +27,7 @@ def fitted(launch: Launch, build: Callable[..., Any], shared_memory: int) -> Any
             compiled = build(**launch.options | {"num_stages": stages})
         except RuntimeError as problem:
             if launch.options.get("num_ctas", 1) > 1:
-                raise DoesNotFit("Triton cannot compile it for a cluster") from problem
+                raise DoesNotFit(NO_CLUSTER) from problem
             raise
         if compiled.metadata.shared <= shared_memory and not overwrites_an_operand(
             compiled.asm.get("ttgir", "")
