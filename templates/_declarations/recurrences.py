@@ -64,6 +64,11 @@ HEADS: list[Declaration] = [
     DerivedSize("sequences", "edges - 1 if packed else B"),
     DerivedSize("pool_rows", "pool_size if pooled else sequences"),
 ]
+# The delta rule holds a key head's gates in one tile, and thousands take minutes to compile.
+FEW_VALUE_HEADS = Rule(
+    "HV <= 256 * H",
+    "there are {HV} value heads to {H} key heads; expected at most 256 to each",
+)
 SEQUENCES: list[Declaration] = [
     Offsets("cu_seqlens", "edges", "offsets", "packed", aligned=False, into="T"),
     State(

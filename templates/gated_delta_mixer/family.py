@@ -45,6 +45,7 @@ FAMILY = Family(
         Dtype("norm_dtype", "of norm_weight", default="weight_dtype"),
         Dtype("past_dtype", "of conv_state", default="dtype"),
         *recurrences.HEADS,
+        recurrences.FEW_VALUE_HEADS,
         *recurrences.RATES,
         *recurrences.DECAYS,
         *recurrences.BOUND,

@@ -14,6 +14,7 @@ FAMILY = Family(
         Dtype("g_dtype", "of g", default="float32"),
         Dtype("beta_dtype", "of beta", default="dtype"),
         *recurrences.HEADS,
+        recurrences.FEW_VALUE_HEADS,
         *recurrences.RATES,
         *recurrences.DECAYS,
         *recurrences.BOUND,

@@ -224,3 +224,10 @@ def test_the_reference_is_the_recurrence():
         S = S + given["beta"][:, t, :, None, None] * k[:, t, :, :, None] * missing
         torch.testing.assert_close(o[:, t], (q[:, t, :, None] @ S)[:, :, 0] / 22**0.5)
     torch.testing.assert_close(final, S)
+
+
+def test_more_value_heads_to_a_key_head_than_compile_in_time_are_refused():
+    k, v = basis(1, 1), basis(1, 1).expand(1, 1, 257, SIZE)
+    gate = full((1, 1, 257), 0.5)
+    with pytest.raises(ValueError, match="257 value heads to 1 key .* at most 256"):
+        ops.gated_delta_rule(k, k, v, g=-gate, beta=gate)

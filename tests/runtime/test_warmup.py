@@ -128,15 +128,22 @@ print(len(needed) > 5, len(needed - warm))
 
 
 @pytest.mark.host
-def test_no_call_with_both_a_state_and_gradients_is_planned():
+@pytest.mark.parametrize(
+    "good, bad",
+    [({"saving": False}, {"saving": True}), ({"HV": 256}, {"HV": 4096})],
+    ids=["gradients with a state", "too many heads to compile"],
+)
+def test_a_call_that_would_be_refused_is_not_planned(good, bad):
     assumed = {"in_place": True, "T": 1}
     variant = next(
-        it for it in table.VARIANTS if assumed.items() <= it.assumptions.items()
+        it
+        for it in table.VARIANTS
+        if assumed.items() <= it.assumptions.items() and "H" not in it.assumptions
     )
     warming = Warming(table, variant, OPERATIONS[table.NAME], Card("sm_90", 132, 2**17))
-    call = warming._starts(warming._options())[0]
-    planned = warming._calls([call | {"saving": it} for it in (True, False)])
-    assert {it["saving"] for it in planned} == {False}
+    call = warming._starts(warming._options())[0] | {"H": 1, "saving": False}
+    assert list(warming._calls([call | good]))
+    assert not list(warming._calls([call | bad]))
 
 
 @pytest.mark.gpu
