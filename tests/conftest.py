@@ -31,10 +31,14 @@ def names(item, family):
     return family in inspect.getsource(item.function)
 
 
-def pytest_collection_finish():
+def collect_seldom():
     """The interpreter makes many small objects, and each collection would walk all of torch."""
     gc.freeze()
     gc.set_threshold(50_000)
+
+
+def pytest_collection_finish():
+    collect_seldom()
 
 
 def pytest_collection_modifyitems(config, items):
@@ -43,3 +47,12 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if not GPU and item.get_closest_marker("gpu"):
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.fixture
+def copied_generics():
+    """For tests of what surrounds the kernels: most of a small `gen` is its generic variants."""
+    from generating import committed_generics
+
+    with committed_generics():
+        yield

@@ -12,7 +12,7 @@ from fitting import kernfit
 
 from kernfit.config.reader import load_config
 
-pytestmark = pytest.mark.host
+pytestmark = [pytest.mark.host, pytest.mark.usefixtures("copied_generics")]
 
 CONFIG = Path("kernels.toml")
 

@@ -11,7 +11,7 @@ from kernfit.harness.workers import Crash
 from kernfit.tune import candidates, command, tuner
 from kernfit.tune.candidates import Measurement
 
-pytestmark = pytest.mark.host
+pytestmark = [pytest.mark.host, pytest.mark.usefixtures("copied_generics")]
 
 ENTRY = """
 families = ["mul_sum"]

@@ -51,6 +51,7 @@ def clean(tmp_path_factory):
     return Project(tmp_path_factory.mktemp("clean")).generated()
 
 
+@pytest.mark.usefixtures("copied_generics")
 @pytest.mark.parametrize("spelling", SPELLINGS)
 def test_spellings_give_the_same_output(tmp_path, clean, spelling):
     assert Project(tmp_path, SPELLINGS[spelling]).generated() == clean

@@ -6,7 +6,7 @@ from generating import ENTRY, Project, kernfit, parsed, python
 from kernfit.config.reader import load_config
 from kernfit.scaffold.command import write_family
 
-pytestmark = pytest.mark.host
+pytestmark = [pytest.mark.host, pytest.mark.usefixtures("copied_generics")]
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from generating import ENTRY, ONLY, Project, contents, replace_in
 
 from kernfit.emit import writer
 
-pytestmark = pytest.mark.host
+pytestmark = [pytest.mark.host, pytest.mark.usefixtures("copied_generics")]
 
 OTHER = ONLY + ENTRY.replace("256", "[512, 1024]")
 

@@ -7,7 +7,7 @@ from generating import ENTRY, ONLY, Project, contents
 
 from kernfit.harness.jobs import find_jobs
 
-pytestmark = pytest.mark.host
+pytestmark = [pytest.mark.host, pytest.mark.usefixtures("copied_generics")]
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from kernfit.config.reader import load_config
 from kernfit.emit.digests import kernels_digest
 from kernfit.emit.render import render_variant
 
-pytestmark = pytest.mark.host
+pytestmark = [pytest.mark.host, pytest.mark.usefixtures("copied_generics")]
 
 
 @pytest.fixture

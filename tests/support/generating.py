@@ -121,9 +121,9 @@ def committed_generics():
 
     def copy_or_render(variant, *others):
         if variant.generic and variant.source.folder.parent == BUILT_IN:
-            return (ROOT / "generated" / variant.source.name / "generic.py").read_text(
-                "utf-8"
-            )
+            path = ROOT / "generated" / variant.source.name / "generic.py"
+            _header, _, body = path.read_text("utf-8").partition("\n")
+            return body
         return render(variant, *others)
 
     return mock.patch.object(package, "render_variant", copy_or_render)

@@ -7,19 +7,22 @@ import tempfile
 
 import torch.distributed as dist
 import torch.multiprocessing
-from conftest import GPU
+from conftest import GPU, collect_seldom
 
 # The ranks of a mesh. NCCL's cannot share a GPU, and gloo crashes on DTensors there.
 RANKS = 1 if GPU else 2
 PRELOADED = [
-    "torch.distributed.tensor",
+    "torch._dynamo",
+    "torch.distributed.tensor.debug",
     "torch.distributed.fsdp",
     "kernfit.ops",
+    "kernfit.cli",
     "pytest",
 ]
 
 
 def _rank(rank, count, folder, function, arguments):
+    collect_seldom()
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
     store = dist.FileStore(f"{folder}/store", count)
     patience = datetime.timedelta(seconds=120)
