@@ -15,7 +15,8 @@ BENCH := .venv/ready-bench
 endif
 
 KERNFIT := $(PYTHON) -m kernfit
-PYTEST := OMP_NUM_THREADS=1 $(PYTHON) -m pytest -n auto --maxprocesses 16 --dist worksteal
+# The tests start many interpreters, which would each compile the same modules anew.
+PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(PYTHON) -m pytest -n auto --maxprocesses 16 --dist worksteal
 PYTEST += $(if $(FAMILY),--family $(FAMILY))
 QUICK := tests/specializer --deselect tests/specializer/test_soundness.py \
 	$(patsubst %,tests/generator/test_%.py,config order) \

@@ -1,6 +1,7 @@
 """The Python modules that a family brings into a package, and what they import of it."""
 
 import ast
+import functools
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -9,6 +10,7 @@ from kernfit.errors import UserError
 from kernfit.family.loading import Source
 
 NOT_COPIED = ("__init__.py", "family.py", "reference.py")
+_parsed = functools.lru_cache(maxsize=512)(ast.parse)
 
 
 class Import(NamedTuple):
@@ -31,10 +33,10 @@ def copied_modules(source: Source) -> list[Path]:
 
 
 def read_module(path: Path) -> tuple[str, ast.Module]:
-    """A broken module must not replace one that works."""
+    """A broken module must not replace one that works. The tree is shared: do not change it."""
     try:
         text = path.read_text("utf-8-sig")
-        return text, ast.parse(text)
+        return text, _parsed(text)
     except SyntaxError as problem:
         raise UserError(f"{path}:{problem.lineno}: {problem.msg}") from None
     except UnicodeDecodeError:

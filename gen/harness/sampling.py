@@ -85,7 +85,8 @@ def make_inputs(
     values = completed(family, case.values)
     known = SimpleNamespace(**values)
     with torch.random.fork_rng([] if device != "cuda" else None), torch.device(device):
-        torch.manual_seed(seed)
+        # Seeding a device that has not started notes a whole traceback, which is slow.
+        (torch if device == "cuda" else torch.default_generator).manual_seed(seed)
         holds_data = device != "meta"
         filled = module.fill(known) if holds_data and hasattr(module, "fill") else {}
         for tensor in family.all(Input):
