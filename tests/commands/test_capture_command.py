@@ -12,7 +12,7 @@ from fitting import kernfit
 
 from kernfit.config.reader import load_config
 
-pytestmark = [pytest.mark.host, pytest.mark.usefixtures("copied_generics")]
+pytestmark = pytest.mark.host
 
 CONFIG = Path("kernels.toml")
 

@@ -16,7 +16,7 @@ from kernfit.family.loading import load_families
 from kernfit.kernels._shared.dispatch.explain import call_of
 from kernfit.templates._shared.assumptions import broken
 
-pytestmark = [pytest.mark.host, pytest.mark.usefixtures("copied_generics")]
+pytestmark = pytest.mark.host
 
 SOURCES = load_families(ROOT / "tests")
 

@@ -22,7 +22,7 @@ from kernfit.verify.checking import check
 from kernfit.verify.command import compile_jobs
 
 # Faulty kernels only ever run under the interpreter, in another process.
-pytestmark = [pytest.mark.host, pytest.mark.usefixtures("copied_generics")]
+pytestmark = pytest.mark.host
 
 CONFIG = """
 families = ["mul_sum"]

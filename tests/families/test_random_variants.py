@@ -132,22 +132,6 @@ def memory(draw, variant, values):
     return chosen
 
 
-@pytest.fixture(scope="module", autouse=True)
-def generic_variants_rendered_once():
-    render, texts = package.render_variant, {}
-
-    def remembered(variant, *knobs):
-        if not variant.generic:
-            return render(variant, *knobs)
-        if variant.label not in texts:
-            texts[variant.label] = render(variant)
-        return texts[variant.label]
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(package, "render_variant", remembered)
-        yield
-
-
 def written(family, entry, folder):
     text = tomlkit.dumps({"families": [family], family: [entry]})
     config = parse_config(text, folder / "kernels.toml")
