@@ -18,6 +18,7 @@ from operation_calls import (
     call,
     fewer_on_a_gpu,
     full,
+    offsets,
     randn,
     run,
     truth,
@@ -62,6 +63,16 @@ def test_asking_for_the_state_changes_no_result(family):
 def test_asking_for_gradients_changes_no_result(family):
     plain, differentiated = (run(family, call(family), it) for it in (False, True))
     assert_within(family, plain, {it: differentiated[it].double() for it in plain})
+
+
+@pytest.mark.parametrize("edges", [None, (3, 3, 70, 590)])
+def test_the_gradients_of_k_and_v_from_one_sweep(edges):
+    """bf16 with narrow values, on sequences that are cut, and rows that none covers."""
+    arguments = call("linear_attention", BF16, B=1, T=600, H=1, K=70, V=40)
+    if edges:
+        arguments["cu_seqlens"] = offsets(*edges)
+        arguments["initial_state"] = randn(3, 1, 70, 40)
+    assert_right("linear_attention", arguments, gradients=True)
 
 
 def test_diagonal_blocks_are_those_of_the_whole_inverse():
