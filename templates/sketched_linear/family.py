@@ -127,7 +127,7 @@ BACKWARD = Backward(
         Knob("ROWS", "128 if work == bfloat16 else 64", (32, 64, 128)),
         Knob("ROW_WARPS", "4", (4, 8)),
         Knob("ROW_STAGES", "4 if work == bfloat16 else 2", (2, 3, 4, 5)),
-        Knob("ROW_WAVES", "1", (1, 2, 3, 4)),
+        Knob("ROW_WAVES", "2 if has_bias else 1", (1, 2, 3, 4)),
     ],
     saved={"hidden": None},
 )
