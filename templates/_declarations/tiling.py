@@ -85,6 +85,7 @@ def strip(V: int, K: int, sweeps: int, processors: int) -> int:
 def _chunks(backward: bool) -> list[Knob]:
     turns = "(delta or per_channel) and " if backward else ""
     limit = "32 if B * T * HV >= 4096 * processors else 16" if backward else "16"
+    registers = 128 if backward else 96
     return [
         # The gradients of steep and of gentle channels together outrange fp16.
         Knob("exacting", "splits_fp16 or per_channel" if backward else "splits_fp16"),
@@ -104,8 +105,8 @@ def _chunks(backward: bool) -> list[Knob]:
         Knob("PREPARE_WARPS", "4 if CHUNK == 64 else 2"),
         Knob(
             "PREPARE_REGISTERS",
-            "168 if CHUNK == 64 else None",
-            (None, 128, 168),
+            f"None if CHUNK < 64 else 168 if delta or l2norm else {registers}",
+            (None, 96, 128, 168),
         ),
         Knob("COLS", columns, (32, 64, 128)),
         Knob(
@@ -134,8 +135,8 @@ GRADIENTS = [
     *_chunks(True),
     Knob("PAIR_DEPTH", "64 if CHUNK == 64 else 32", (64, 128)),
     Knob("PAIR_STAGES", "3", (1, 2, 3)),
-    Knob("DEPTH", "64 if CHUNK == 64 else 16 if PRECISION == 'ieee' else 32"),
+    Knob("DEPTH", "16 if PRECISION == 'ieee' else CHUNK"),
     Knob("GRADIENT_WARPS", "4 if CHUNK == 64 else 2"),
-    Knob("GRADIENT_STAGES", "2 if delta else 3", (1, 2, 3)),
+    Knob("GRADIENT_STAGES", "2 if delta else 3 if per_channel else 4", (1, 2, 3, 4)),
     Knob("BAND", "64 if CHUNK == 64 else 32"),  # no wider: see docs/design.md
 ]

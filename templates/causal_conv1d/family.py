@@ -35,10 +35,17 @@ def length(B: int, T: int, D: int, CHANNELS: int, processors: int) -> int:
     return 128 if tokens >= 4096 else 32 if tokens >= 512 else 8
 
 
+def runs(LENGTH: int, T: int, packed: bool, sequences: int) -> int:
+    """A program's runs share one partial sum, but those past a sequence's end are wasted."""
+    if LENGTH == 8:
+        return 16
+    return 4 if LENGTH == 32 or T >= 2048 * (sequences if packed else 1) else 1
+
+
 GRADIENT_KNOBS = [
     Knob("CHANNELS", "128", (64, 128, 256, 512)),
     Knob("LENGTH", length, (8, 32, 64, 128)),
-    Knob("RUNS", "16 if LENGTH == 8 else 4 if LENGTH == 32 else 1", (1, 2, 4, 8, 16)),
+    Knob("RUNS", runs, (1, 2, 4, 8, 16)),
     Knob("RUN_WARPS", "min(8, RUNS)", (1, 2, 4, 8)),
     Knob("UNROLL", "4 if LENGTH > 8 else 1", (1, 2, 4)),
     Knob("AHEAD", "4", (1, 2, 3, 4, 6)),
