@@ -1,9 +1,13 @@
 """FLA's and mamba-ssm's gated layers, called with the arguments of kernfit's operations."""
 
+import importlib.util
 from collections.abc import Callable
 from typing import Any
 
+import torch.nn.functional as F
 from torch import Tensor
+
+HAS_CUDA_CONVOLUTION = importlib.util.find_spec("causal_conv1d") is not None
 
 
 def delta_rule(*tokens: Tensor, l2norm: bool, **options: Any) -> Any:
@@ -21,6 +25,14 @@ def attention(q: Tensor, k: Tensor, v: Tensor, g: Tensor) -> Any:
     from fla.ops import gla, simple_gla
 
     return (gla.chunk_gla if g.ndim == 4 else simple_gla.chunk_simple_gla)(q, k, v, g)
+
+
+def fused_attention(q: Tensor, k: Tensor, v: Tensor, g: Tensor) -> Any:
+    from fla.ops import simple_gla
+
+    if g.ndim == 4:
+        raise NotImplementedError("it takes only a decay for each head")
+    return simple_gla.fused_chunk_simple_gla(q, k, v, g)
 
 
 def scan(
@@ -49,12 +61,11 @@ def scan_mixer(
     conv_state: Tensor | None = None,
     state: Tensor | None = None,
 ) -> Any:
-    """With FLA's convolution, as mamba-ssm's own needs a CUDA extension."""
     from mamba_ssm.ops.triton.layernorm_gated import rmsnorm_fn
 
     xBC, z, dt, conv_weight, conv_bias, A, D, dt_bias, norm_weight = inputs
     mixed, width = (
-        convolution(xBC, conv_weight, "silu", conv_state, conv_bias),
+        mixers_convolution(xBC, conv_weight, conv_state, conv_bias),
         z.shape[2],
     )
     x = mixed[..., :width].unflatten(2, (len(A), -1))
@@ -77,6 +88,28 @@ def convolution(
     return causal_conv1d_update(x, state, None, weight, bias, activation)[0]
 
 
+def cuda_convolution(
+    x: Tensor, weight: Tensor, activation: str, bias: Tensor | None = None
+) -> Any:
+    from causal_conv1d import causal_conv1d_fn
+
+    return causal_conv1d_fn(x.mT, weight, bias, activation=activation).mT
+
+
+def mixers_convolution(
+    x: Tensor, weight: Tensor, state: Tensor | None, bias: Tensor | None = None
+) -> Any:
+    """causal-conv1d's where that is installed, as in transformers. Steps are FLA's."""
+    if HAS_CUDA_CONVOLUTION and state is None:
+        return cuda_convolution(x, weight, "silu", bias)
+    return convolution(x, weight, "silu", state, bias)
+
+
+def plain_norm(x: Tensor, z: Tensor, weight: Tensor) -> Tensor:
+    normed = F.rms_norm(x.float(), x.shape[-1:], weight.float(), 1e-6)
+    return (normed * F.silu(z.float())).to(x.dtype)
+
+
 def gated_norm(x: Tensor, z: Tensor, weight: Tensor, activation: str = "silu") -> Any:
     from fla.modules.norm.fused_norm_gate import rms_norm_gated
 
@@ -91,7 +124,7 @@ def delta_mixer(
     state: Tensor | None = None,
 ) -> Any:
     qkv, z, a, b, conv_weight, A_log, dt_bias, norm_weight = inputs
-    mixed, values = convolution(qkv, conv_weight, "silu", conv_state), z[0, 0].numel()
+    mixed, values = mixers_convolution(qkv, conv_weight, conv_state), z[0, 0].numel()
     q, k = mixed[..., :-values].unflatten(2, (2, key_heads, -1)).unbind(2)
     o, _ = delta_rule(
         *(q, k, mixed[..., -values:].view_as(z), a, b),

@@ -9,7 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks.gated_rivals import GATED, MAMBA
+from benchmarks.gated_rivals import (
+    GATED,
+    HAS_CUDA_CONVOLUTION,
+    MAMBA,
+    cuda_convolution,
+    fused_attention,
+    plain_norm,
+)
 
 Function = Callable[..., Any]
 HAS_FLA = importlib.util.find_spec("fla") is not None
@@ -76,10 +83,17 @@ def rivals(operation: str, options: dict[str, Any]) -> dict[str, Function]:
         return both("cuBLAS", partial(block_products, chunk_size=options["chunk_size"]))
     if operation in MAMBA:
         return {"mamba-ssm": partial(MAMBA[operation], **options)}
+    found = {}
+    if operation == "gated_rms_norm":
+        found = both("PyTorch", plain_norm)
+    if operation == "causal_conv1d" and HAS_CUDA_CONVOLUTION:
+        found = {"causal-conv1d": partial(cuda_convolution, **options)}
     if not HAS_FLA:
-        return {}
+        return found
+    if operation == "gated_attention":
+        found = {"FLA fused_chunk": fused_attention}
     if operation in GATED:
-        return {"FLA": partial(GATED[operation], **options)}
+        return found | {"FLA": partial(GATED[operation], **options)}
     if operation == "solve_tril":
         modes = ("ieee", "bf16x3", "tf32")
         return {

@@ -1,8 +1,9 @@
 """Seeded random shapes of each operation, none of which has a specialized variant."""
 
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import cycle, islice
 from typing import Any
 
 from benchmarks import workloads
@@ -11,6 +12,8 @@ from benchmarks.workloads import Workload
 SHAPES = 15  # of each kind below, each for a forward pass and for training
 
 Pick = Callable[..., Any]
+Build = Callable[..., Workload]
+Draw = Callable[[Pick], partial[Workload]]
 
 
 def _tokens(pick: Pick) -> tuple[int, int]:
@@ -31,94 +34,70 @@ def _diag_ssm(pick: Pick) -> partial[Workload]:
     return partial(workloads.diag_ssm, (batch, H, length), H, N, rotating=rotating)
 
 
-def _attention(pick: Pick) -> partial[Workload]:
-    heads = pick(4, 8, 12, 16, 24), pick(32, 48, 80, 96, 192)
-    return partial(workloads.attention, *_tokens(pick), *heads)
-
-
-def _solve_tril(pick: Pick) -> partial[Workload]:
-    heads = pick(6, 8, 12, 24, 48), pick(16, 32, 64)
-    return partial(workloads.solve_tril, *_tokens(pick), *heads)
-
-
 def _sketched(pick: Pick) -> partial[Workload]:
     sizes = pick(8, 500, 4096, 12000), pick(768, 2048, 3000, 5120), pick(8, 16, 48, 128)
     return partial(workloads.sketched, *sizes, terms=pick(1, 2, 3))
 
 
-def _key_and_value_heads(pick: Pick) -> tuple[int, int, int, int]:
-    H = pick(4, 8, 12, 16)
-    sizes = pick((64, 64), (64, 128), (96, 96), (128, 256), (256, 256))
-    return H, H * pick(1, 2), *sizes
+def _layers(build: Build, *layers: Sequence[int], **options: Any) -> list[Draw]:
+    """Each at random batches and lengths. They are few, as the rivals tune themselves
+    for minutes on each."""
+
+    def draw(sizes: Sequence[int], pick: Pick) -> partial[Workload]:
+        return partial(build, *_tokens(pick), *sizes, **options)
+
+    return [partial(draw, it) for it in layers]
 
 
-def _delta_rule(pick: Pick) -> partial[Workload]:
-    return partial(workloads.delta_rule, *_tokens(pick), *_key_and_value_heads(pick))
+# Key heads, value heads, and the size of each.
+DELTA = [(16, 16, 64, 64), (12, 24, 96, 96), (4, 8, 128, 256), (8, 8, 256, 256)]
+MAMBA = [(1, 24, 16), (2, 48, 64), (8, 64, 256)]  # groups, heads, states
 
-
-def _kda(pick: Pick) -> partial[Workload]:
-    H, _, K, V = _key_and_value_heads(pick)
-    return partial(workloads.delta_rule, *_tokens(pick), H, H, K, V, kda=True)
-
-
-def _gated_attention(pick: Pick) -> partial[Workload]:
-    heads = pick(4, 8, 16, 24), pick(64, 80, 96, 256)
-    return partial(workloads.gated_attention, *_tokens(pick), *heads, decays=pick(3, 4))
-
-
-def _mamba(build: Callable[..., Workload], pick: Pick) -> partial[Workload]:
-    sizes = pick(1, 2, 8), pick(24, 32, 48, 64), pick(16, 64, 256)
-    return partial(build, *_tokens(pick), *sizes)
-
-
-def _convolution(pick: Pick) -> partial[Workload]:
-    return partial(workloads.convolution, *_tokens(pick), pick(1152, 2880, 3200, 5760))
-
-
-def _gated_norm(pick: Pick) -> partial[Workload]:
-    heads = pick((32, 64), (24, 96), (8, 256), (8, 512), (1, 3072))
-    return partial(workloads.gated_norm, *_tokens(pick), *heads)
-
-
-def _delta_mixer(pick: Pick) -> partial[Workload]:
-    return partial(workloads.delta_mixer, *_tokens(pick), *_key_and_value_heads(pick))
-
-
-KINDS: dict[str, Callable[[Pick], partial[Workload]]] = {
-    "mul_sum/": _mul_sum,
-    "diag_ssm/": _diag_ssm,
-    "linear_attention/": _attention,
-    "solve_tril/": _solve_tril,
-    "sketched_linear/": _sketched,
-    "gated_delta_rule/": _delta_rule,
-    "gated_delta_rule/KDA, ": _kda,
-    "gated_attention/": _gated_attention,
-    "ssd/": partial(_mamba, workloads.ssd),
-    "ssd_mixer/": partial(_mamba, workloads.ssd_mixer),
-    "causal_conv1d/": _convolution,
-    "gated_rms_norm/": _gated_norm,
-    "gated_delta_mixer/": _delta_mixer,
+KINDS: dict[str, list[Draw]] = {
+    "mul_sum": [_mul_sum],
+    "diag_ssm": [_diag_ssm],
+    "linear_attention": _layers(
+        workloads.attention, (24, 32), (12, 48), (16, 80), (8, 96), (4, 192)
+    ),
+    "solve_tril": _layers(
+        workloads.solve_tril, (6, 64), (8, 16), (12, 32), (24, 64), (48, 16)
+    ),
+    "sketched_linear": [_sketched],
+    "gated_delta_rule": [
+        *_layers(workloads.delta_rule, *DELTA),
+        *_layers(workloads.delta_rule, (12, 12, 64, 128), kda=True),
+    ],
+    "gated_attention": [
+        *_layers(workloads.gated_attention, (24, 64), (8, 96), (4, 256)),
+        *_layers(workloads.gated_attention, (16, 80), (4, 256), decays=3),
+    ],
+    "ssd": _layers(workloads.ssd, *MAMBA),
+    "ssd_mixer": _layers(workloads.ssd_mixer, *MAMBA),
+    "causal_conv1d": _layers(workloads.convolution, [1152], [2880], [3200], [5760]),
+    "gated_rms_norm": _layers(
+        workloads.gated_norm, (32, 64), (24, 96), (8, 256), (8, 512), (1, 3072)
+    ),
+    "gated_delta_mixer": _layers(workloads.delta_mixer, *DELTA),
 }
-UNTRAINED = ("solve_tril/",)  # no rival has its gradient
+UNTRAINED = ("solve_tril",)  # no rival has its gradient
 
 
 def sweep() -> dict[str, Callable[[], Workload]]:
-    """By name: the kind, the pass, and after a colon the sizes."""
+    """By name: the operation, the pass, and after a colon the sizes."""
     found: dict[str, Callable[[], Workload]] = {}
-    for kind, draw in KINDS.items():
-        for sizes, build in _distinct(draw, random.Random(kind)).items():
-            found[f"{kind}forward: {sizes}"] = build
+    for kind, draws in KINDS.items():
+        for sizes, build in _distinct(draws, random.Random(kind)).items():
+            found[f"{kind}/forward: {sizes}"] = build
             if kind not in UNTRAINED:
-                found[f"{kind}training: {sizes}"] = partial(build, train=True)
+                found[f"{kind}/training: {sizes}"] = partial(build, train=True)
     return found
 
 
-def _distinct(
-    draw: Callable[[Pick], partial[Workload]], chance: random.Random
-) -> dict[str, partial[Workload]]:
+def _distinct(draws: list[Draw], chance: random.Random) -> dict[str, partial[Workload]]:
     found: dict[str, partial[Workload]] = {}
-    while len(found) < SHAPES:
-        build = draw(lambda *choices: chance.choice(choices))
-        named = [f"{name}={it}" for name, it in build.keywords.items()]
-        found[" ".join([*map(str, build.args), *named])] = build
+    for count, draw in enumerate(islice(cycle(draws), SHAPES)):
+        while len(found) == count:
+            build = draw(lambda *choices: chance.choice(choices))
+            named = [f"{name}={it}" for name, it in build.keywords.items()]
+            found[" ".join([*map(str, build.args), *named])] = build
     return found
