@@ -7,6 +7,7 @@ import torch
 
 from .checks import PLAIN, is_sharded, resolved
 from .dispatch.dispatcher import Dispatcher
+from .dispatch.repeats import note_miss
 from .dispatch.steering import STEERING
 from .launch.launcher import Results
 from .private_torch import any_autocast, dual_level, jit_tracing, wraps
@@ -14,6 +15,8 @@ from .pytorch.gradients import Backward, differentiated
 from .pytorch.library import CustomOps
 from .pytorch.states import InPlace
 from .signature import Arguments, Tensors
+
+_TENSORS = PLAIN - {type(None)}
 
 
 class Operation:
@@ -51,8 +54,17 @@ class Operation:
             raise RuntimeError(
                 f"torch.jit.trace cannot record {self.forward.name}; use torch.export"
             )
-        steering = STEERING.get()
-        if steering is not None and steering.intercept is not None:
+        first: Any = tensors[0]
+        steering, key, dual = STEERING.get(), None, dual_level() >= 0
+        if steering is None and not dual and type(first) in _TENSORS:
+            try:
+                alike = self.forward.repeats.get(key := (options, first.numel()))
+            except TypeError:
+                alike = key = None  # the checks name the bad argument
+            for repeat in alike.repeats if alike else ():
+                if (results := repeat(tensors)) is not None:
+                    return results
+        elif steering is not None and steering.intercept is not None:
             if not any(map(is_sharded, tensors)):  # or else when each rank has its part
                 return steering.intercept(
                     self.forward, self.readable(tensors), (options, False)
@@ -63,13 +75,17 @@ class Operation:
         for index in self._stateful:
             if tensors[index] is not None:
                 in_place = True
-        if _wants_gradients(tensors) or dual_level() >= 0:
+        if _wants_gradients(tensors) or dual:
             if in_place:
                 self.in_place.refuse_gradients(tensors)
             return list(differentiated(self.backward, tensors, options, steering))
         if in_place:
-            return self.in_place.eager(tensors, options)
-        return self.forward(tensors, (options, False))[0]
+            results = self.in_place.eager(tensors, options)
+        else:
+            results, _ = self.forward(tensors, (options, False))
+        if key:
+            note_miss(self.forward, key, tensors, options)
+        return results
 
     def _dispatched(self, tensors: Tensors, options: tuple[Any, ...]) -> Results:
         """Through PyTorch's dispatcher, where compilers and tensor subclasses see it."""

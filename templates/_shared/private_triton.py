@@ -16,8 +16,11 @@ from triton.runtime._allocation import _allocator
 from triton.runtime.errors import OutOfResources as OutOfResources
 from triton.runtime.jit import mangle_type as mangle_type
 
+from .private_torch import empty_on_card
+
 Method = Callable[..., Any]
-PROGRAMS, STREAM = 0, 3  # their places among the arguments of a loaded kernel
+# Their places among the arguments of a loaded kernel.
+PROGRAMS, STREAM, _SCRATCH = 0, 3, 7
 _RUNTIME = triton.knobs.runtime
 _TURNS = threading.Condition()
 _BUILDING: list[Any] = []
@@ -120,13 +123,16 @@ def load(compiled: Any, programs: int) -> tuple[Method, Method, list[Any]]:
         raise TooManyThreads(
             f"{compiled.name} needs more threads than the card gives it"
         )
-    if (
-        _OLDEST
-        and getattr(run, "global_scratch_size", 1) == 0 == run.profile_scratch_size
-    ):
+    scratch = getattr(compiled.metadata, "global_scratch_size", 0)
+    if _OLDEST and hasattr(run, "launch_pdl") and not run.profile_scratch_size:
         # Straight to the C function, past a wrapper that would only add these.
         unwrapped = [run.launch_cooperative_grid, run.launch_pdl, None, None]
         run = run.launch
+        if scratch:
+            size = scratch * compiled.metadata.num_ctas
+            run = functools.partial(_giving_scratch, run, size)
+    elif scratch:
+        run = functools.partial(_with_scratch, run)
     # The grid, the stream, the kernel, and no hooks.
     head = [programs, 1, 1, 0, compiled.function, *unwrapped]
     head += [compiled.packed_metadata, None, None, None]
@@ -135,9 +141,13 @@ def load(compiled: Any, programs: int) -> tuple[Method, Method, list[Any]]:
         launch = compiled[args[PROGRAMS], 1, 1]
         _with_scratch(launch, *args[len(head) :], stream=args[STREAM])
 
-    if getattr(compiled.metadata, "global_scratch_size", 0):
-        run = functools.partial(_with_scratch, run)
     return run, hooked, head
+
+
+def _giving_scratch(launch: Method, size: int, *args: Any) -> None:
+    """`size` bytes for each program's tensor descriptors."""
+    scratch = _allocate(size * args[PROGRAMS])
+    launch(*args[:_SCRATCH], scratch.data_ptr(), *args[_SCRATCH + 1 :])
 
 
 def _with_scratch(launch: Method, *args: Any, **options: Any) -> None:
@@ -150,7 +160,7 @@ def _with_scratch(launch: Method, *args: Any, **options: Any) -> None:
 
 
 def _allocate(size: int, *_: Any) -> torch.Tensor:
-    return torch.empty(size, dtype=torch.uint8, device="cuda")
+    return empty_on_card((size,), (1,), torch.uint8)
 
 
 class TooManyThreads(Exception):

@@ -104,20 +104,20 @@ def selective_state_update(
             f"expected x's, {list(x.shape)}, and a state's, {list(state.shape[1:])}"
         )
     if _repeats(dt, 1) and _repeats(A, 2) and (dt_bias is None or _repeats(dt_bias, 1)):
-        y = ssd(
-            x[:, None],
-            dt[:, None, :, 0],
-            A[:, 0, 0],
-            B[:, None],
-            C[:, None],
+        y = ssd(  # indexing would take twice as long as these methods
+            x.unsqueeze(1),
+            dt.select(2, 0).unsqueeze(1),
+            A.select(2, 0).select(1, 0),
+            B.unsqueeze(1),
+            C.unsqueeze(1),
             D,
-            z=None if z is None else z[:, None],
-            dt_bias=None if dt_bias is None else dt_bias[:, 0],
+            z=None if z is None else z.unsqueeze(1),
+            dt_bias=None if dt_bias is None else dt_bias.select(1, 0),
             dt_softplus=dt_softplus,
             dt_limit=(-math.inf, math.inf),
             state=state.mT,
             slots=state_batch_indices,
-        )[0][:, 0]
+        )[0].squeeze(1)
     else:
         step = dt.float() if dt_bias is None else dt.float() + dt_bias
         step = F.softplus(step) if dt_softplus else step
@@ -135,7 +135,7 @@ def _with_heads(tensor: Any, dims: int, place: int) -> Any:
 
 def _repeats(tensor: Tensor, dims: int) -> bool:
     """Whether its last dimensions hold one number."""
-    return all(
+    return not any(tensor.stride()[-dims:]) or all(
         tensor.stride(-i) == 0 or tensor.size(-i) == 1 for i in range(1, dims + 1)
     )
 

@@ -28,14 +28,18 @@ pytestmark = pytest.mark.host
 
 NORM = dict(dtype="bfloat16", width=128)
 STEP = dict(dtype="bfloat16", B=1, T=1, H=16, HV=32, in_place=True, remembers=True)
-# Floats, absent tensors, a workspace, an overlapping launch and a cluster. No size is a
-# multiple of just 4 or 8, for which we compile another kernel than Triton would.
+# Floats, absent tensors, a workspace, tensor descriptors, an overlapping launch and a cluster.
+# No size is a multiple of just 4 or 8, for which we compile another kernel than Triton would.
 CALLS = [
     # The first two share a kernel, on grids of their own.
     ["gated_rms_norm", NORM | dict(outer=16, inner=32)],
     ["gated_rms_norm", NORM | dict(outer=4097, inner=48)],
     ["gated_rms_norm", NORM | dict(outer=16, inner=1)],
     ["causal_conv1d", dict(dtype="float32", B=1, T=70, D=32, W=3, history=3)],
+    [
+        "gated_attention",
+        dict(dtype="bfloat16", B=16, T=1024, K=64, V=64, per_channel=False),
+    ],
     ["gated_delta_mixer", STEP | dict(W=4, history=4)],
 ]
 
@@ -55,6 +59,7 @@ def test_the_driver_is_given_what_triton_would_give_it(tmp_path):
         assert it["ours"] == it["hooked"] == it["theirs"], it["kernel"]
         assert it["ours"][1] == stub_driver.STREAM and it["ours"][-1]
         assert it["exits"] == 1
+    assert any(it["scratch"] for it in launches)
     (grid, *_, kernel, _), second, third = (it["ours"] for it in launches[:3])
     assert grid != second[0] and kernel == second[3] != third[3]
     assert [stub_driver.Recorder.CLUSTER, 8, 1, 1] in launches[-1]["ours"][2]

@@ -233,8 +233,8 @@ def token_names(arguments):
 
 def forget(monkeypatch, dispatcher):
     """For one test, which then has its calls planned, and leaves no decision behind."""
-    monkeypatch.setattr(dispatcher, "cache", {})
-    monkeypatch.setattr(dispatcher, "shortcuts", {})
+    for memory in ("cache", "shortcuts", "repeats"):
+        monkeypatch.setattr(dispatcher, memory, {})
 
 
 def reference(family):

@@ -133,6 +133,13 @@ def compare(recorder, config, family, given):
     launcher = dispatcher.choose(call, None).run
     pointers = [(1 + it) << 32 for it in range(40)]
 
+    def scratch(size, *_):
+        """Its address tells its size."""
+        return SimpleNamespace(data_ptr=lambda: (1 << 40) + size)
+
+    triton.set_allocator(scratch)
+    package.runtime("private_triton")._allocate = scratch
+
     def real(arg):
         if not isinstance(arg, package.runtime("plan").Buffer):
             return arg
@@ -154,6 +161,7 @@ def compare(recorder, config, family, given):
         triton.knobs.runtime.launch_exit_hook.remove(exits.append)
         yield dict(
             kernel=compiled.name,
+            scratch=compiled.metadata.global_scratch_size,
             ours=ours,
             hooked=hooked,
             exits=len(exits),

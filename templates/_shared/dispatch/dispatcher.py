@@ -88,6 +88,7 @@ class Dispatcher:
             )
         self.cache: dict[Hashable, Decision] = {}
         self.shortcuts: dict[Hashable, Shortcuts] = {}
+        self.repeats: dict[Hashable, Any] = {}  # see repeats.py
         self._fingerprints = Fingerprints()
         self._lock = threading.Lock()
         self._checked = value_checks(self.signature)
@@ -127,6 +128,12 @@ class Dispatcher:
         except (AttributeError, TypeError, RuntimeError):
             return None  # the checks name the bad argument
         return None if decision is None else (decision, pointers)
+
+    def switches(self, decision: Decision, tensors: Tensors) -> list[str]:
+        """The environment's variables that can change what this call does."""
+        checked = any(tensors[index] is not None for index, *_ in self._checked)
+        strict = decision.variant.generic
+        return ["KERNFIT_STRICT"] * strict + ["KERNFIT_CHECK"] * checked
 
     def inspect(self, tensors: Tensors, options: Hashable) -> Call:
         """Check a call, and find its facts."""

@@ -78,8 +78,7 @@ class Fingerprints:
                 return key, pointers
 
         key = frozenset([fingerprint(tensors, extra)[0]])
-        plain = PLAIN.issuperset(map(type, present))
-        for it in () if plain else present:
+        for it in () if PLAIN.issuperset(map(type, present)) else present:
             if it.numel() and not it.data_ptr():
                 raise TypeError(
                     f"a {type(it).__name__} has no memory of its own; expected a plain tensor"
@@ -88,11 +87,17 @@ class Fingerprints:
             if len(self._seen) >= MOST_OUTLINES:
                 self._seen.clear()
             self._seen[outline] = ()
-        elif plain and _guards_work():
-            check = tensor_guard(*present)
-            if check(*present):  # not if a tensor is passed twice
-                self._seen[outline] = ((check, key), *alike[: MOST_ALIKE - 1])
+        elif guard := guard_of(present):
+            self._seen[outline] = ((guard, key), *alike[: MOST_ALIKE - 1])
         return key, pointers
+
+
+def guard_of(tensors: list[torch.Tensor]) -> Check | None:
+    """A check that others differ from these in their addresses alone, if torch has one."""
+    if not PLAIN.issuperset(map(type, tensors)) or not _guards_work():
+        return None
+    check = tensor_guard(*tensors)
+    return check if check(*tensors) else None  # not if a tensor is passed twice
 
 
 @functools.cache
@@ -107,6 +112,9 @@ def _guards_work() -> bool:
             x.conj(),
             lazily_negated(x),
             x.to("meta"),
+            torch.empty_like(x, requires_grad=True),
+            torch.nn.Parameter(x, requires_grad=False),
+            None,
         ]
         check = tensor_guard(x)
         return check(x) and not any(map(check, others))
