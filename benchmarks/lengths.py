@@ -18,6 +18,7 @@ from benchmarks.workloads import Workload
 from kernfit import ops
 
 COUNT, LONGEST = 1000, 16384
+Operations = Annotated[list[str] | None, typer.Argument(help="By default, all.")]
 
 # Each has a specialized variant, at any length.
 CALLS: dict[str, Callable[[int], Workload]] = {
@@ -68,20 +69,25 @@ def measure(operation: str) -> str:
     return f"| {operation} | {' | '.join(cells)} | {warmed} | {len(compiled)} |"
 
 
-def main(operations: Annotated[list[str] | None, typer.Argument()] = None) -> None:
+def chosen(operations: list[str] | None) -> list[str]:
     if unknown := set(operations or ()) - set(CALLS):
         raise SystemExit(
             f"error: no operation {min(unknown)!r}; try {', '.join(CALLS)}"
         )
     if not torch.cuda.is_available():
         raise SystemExit("error: this benchmark needs a GPU, and there is none")
+    return operations or list(CALLS)
+
+
+def main(operations: Operations = None) -> None:
+    names = chosen(operations)
     print(f"{torch.cuda.get_device_name()}, {COUNT} lengths up to {LONGEST}\n")
     print(
         "| Operation | New µs | 99th percentile | Second call | Third | Warmed up "
         "| Compiled later |"
     )
     print("|---|--:|--:|--:|--:|--:|--:|")
-    for operation in operations or CALLS:
+    for operation in names:
         print(measure(operation), flush=True)
 
 
