@@ -18,7 +18,13 @@ from kernfit.templates._shared.arithmetic import ITEMSIZES
 
 FUNCTIONS = ("bit_length", "cdiv", "itemsize", "next_power_of_2")
 OF_THE_VARIANT = ("known", "ceiling")
-OF_THE_CARD = ("processors", "shared_memory", "generic", "index_bits")
+OF_THE_CARD = (
+    "processors",
+    "shared_memory",
+    "cuda_capability",
+    "generic",
+    "index_bits",
+)
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ def describe_card(package: Path) -> dict[str, Any]:
 
     return {
         **vars(card(package)),
+        "cuda_capability": card(package).cuda_capability,
         "card": torch.cuda.get_device_name(0),
         "triton": triton.__version__,
     }

@@ -54,7 +54,11 @@ class Search:
     """A descent. A set of knobs holds just those that differ from the heuristics."""
 
     def __init__(
-        self, variant: Variant, start: Mapping[str, Value], processors: int
+        self,
+        variant: Variant,
+        start: Mapping[str, Value],
+        processors: int,
+        cuda_capability: int = 0,
     ) -> None:
         self.variant = variant
         self.best: Knobs = tuple(sorted(start.items()))
@@ -68,7 +72,8 @@ class Search:
         self.knobs = [
             it for it in family.all(Knob) if it.choices and it.name not in variant.knobs
         ]
-        self._values = _named(variant) | {"processors": processors}
+        card = {"processors": processors, "cuda_capability": cuda_capability}
+        self._values = _named(variant) | card
 
     def _effective(self, knobs: Knobs) -> dict[str, Any]:
         values = dict(self._values)

@@ -61,7 +61,8 @@ class Tuner:
 
     def start(self, variant: Variant) -> Search:
         knobs = records.usable_knobs(variant, self._stored(variant))
-        return Search(variant, knobs, self.card["processors"])
+        card = self.card["processors"], self.card["cuda_capability"]
+        return Search(variant, knobs, *card)
 
     def run(self, searches: Sequence[Search], seconds: float) -> None:
         """Rounds, each of as many candidates as are likely to end in time."""
