@@ -82,17 +82,19 @@ KNOBS = [
         "L <= 512 or batch >= 6 and H * cdiv(batch, 16) >= processors",
         (True, False),
     ),
-    Knob("REGISTERS", "None", (None, 96, 128, 168)),
-    Knob("SCAN_CHUNK", "64", (32, 64)),
-    # Under 64 rows, tiles of few states stay off Hopper's wgmma: see docs/design.md.
+    # Unrolled, Triton keeps a sweep's tables in registers, for which only these have room.
     Knob(
-        "SCAN_CHUNKS",
-        "32 if is_complex or N <= 32 else 128 if L > 4096 else 64",
-        (16, 32, 64, 128),
+        "lean",
+        "work == bfloat16 and not is_complex and STATES <= 64 and not final_state and not in_place",
     ),
-    Knob("SCAN_STATES", "32 if is_complex else 64", (16, 32, 64, 128)),
-    Knob("SCAN_STAGES", "3", (1, 2, 3, 4)),
+    Knob("UNROLL", "2 if lean else 1", (1, 2)),
+    Knob("REGISTERS", "128 if lean else None", (None, 96, 128, 168)),
+    Knob("SCAN_CHUNK", "64", (32, 64)),
+    # Narrower tiles are a risk on Hopper: see docs/design.md.
+    Knob("SCAN_CHUNKS", "64 if is_complex or L <= 4096 else 128", (16, 32, 64, 128)),
+    Knob("SCAN_STATES", "64", (16, 32, 64, 128)),
     Knob("SCAN_WARPS", "4", (2, 4, 8)),
+    Knob("SCAN_STAGES", "1", (1, 2, 3, 4)),
 ]
 
 FAMILY = Family(
