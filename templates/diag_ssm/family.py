@@ -25,7 +25,9 @@ CALL: list[Declaration] = [
     Size("batch", "sequences", samples=(18, 2, 1), typical=16, varies=True),
     Size("H", "heads", samples=(2, 1), typical=1024),
     Size("N", "states a head", samples=(12, 5, 140), typical=64),
-    Size("L", "steps", samples=(150, 4300, 3), typical=4096, varies=True),
+    Size(
+        "L", "steps", samples=(150, 4300, 3), reaches=(8300,), typical=4096, varies=True
+    ),
     Size("pool_size", "states to choose from", samples=(20,), typical=128, varies=True),
     Flag("skip", "D is given"),
     Flag("initial_state", "initial_state is given"),

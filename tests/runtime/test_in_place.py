@@ -157,7 +157,7 @@ def test_slabs_keep_each_sequence_with_its_state(pooled, monkeypatch):
     forget(monkeypatch, OPERATION.forward)
     pool = torch.arange(5.0, device=DEVICE)[:, None, None].repeat(1, 1, 32)
     slots = offsets(4, 3, 2, 1, 0) if pooled else None
-    u, one = full((5, 1, 2100), 0.0), full((1, 32), 1.0)
+    u, one = full((5, 1, 8200), 0.0), full((1, 32), 1.0)
     u[:, 0, 0] = 10 * pool[:, 0, 0]
     ops.diag_ssm(u, one, one, one, state=pool, slots=slots)
     (decision,) = OPERATION.forward.cache.values()

@@ -146,7 +146,7 @@ def test_strided_rows_in_slabs_keep_their_alignment(cut):
 
 @pytest.mark.parametrize("shared", [False, True])
 def test_sequences_in_slabs_keep_their_own_states(shared, cut):
-    arguments = call("diag_ssm", B=3, H=1, L=2052, N=32)
+    arguments = call("diag_ssm", B=3, H=1, L=8196, N=32)
     if shared:
         arguments["u"] = arguments["u"][:1].expand(3, 1, -1)
     assert_right("diag_ssm", arguments)
