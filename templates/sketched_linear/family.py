@@ -46,9 +46,19 @@ CALL: list[Declaration] = [
 def one_pass(
     narrow: bool, few: bool, inputs: int, outputs: int, rows: int, wave: int
 ) -> bool:
-    """One pass needs a small layer, or rows that nearly fill whole waves."""
+    """One pass needs rows that nearly fill whole waves. A small layer makes do with an
+    eighth of one, and with few rows spares two launches."""
     full = not few and rows >= 0.8 * wave * cdiv(rows, wave)
-    return narrow and (inputs + outputs <= 2048 or full)
+    return narrow and (full or inputs + outputs <= 2048 and (few or 8 * rows > wave))
+
+
+def too_few_tiles(
+    work: str, FUSED: bool, rows: int, width: int, processors: int
+) -> bool:
+    """Whether small tiles fill the card better. They spare a split sum, or some of it."""
+    tiles = cdiv(rows, 64) * (1 if FUSED else cdiv(width, 64))
+    suits = FUSED or width > 64 or rows <= 16 * processors
+    return work != "float32" and suits and tiles <= processors
 
 
 def stages(work: str, few: bool, FUSED: bool, broad: bool, waves: int) -> int:
@@ -86,24 +96,31 @@ KNOBS = [
     Knob("broad_waves", "cdiv(cdiv(rows, 128) * cdiv(width, 256), processors)"),
     Knob("broad", "work != float32 and not few and 7 * broad_waves < 4 * waves"),
     Knob("FUSED", one_pass, (True, False)),
-    Knob("BLOCK_M", "16 if ceiling(rows) <= 16 else 64 if few else 128", TILES),
-    Knob("BLOCK_W", "64 if few else 256 if broad else 128", TILES),
+    Knob("scant", too_few_tiles),
+    Knob("small", "few or scant"),
+    Knob("BLOCK_M", "16 if ceiling(rows) <= 16 else 64 if small else 128", TILES),
+    Knob("BLOCK_W", "64 if small else 256 if broad else 128", TILES),
     Knob(
         "BLOCK_I",
-        "128 if few and work != float32 else 32 if work == float32 else 64",
+        "32 if work == float32 else 128 if few or small and width <= 256 else 64",
         TILES,
     ),
     Knob("BLOCK_O", "64 if few else 128", TILES),
-    Knob("WARPS", "4 if few else 8", (2, 4, 8)),
+    Knob("WARPS", "4 if small else 8", (2, 4, 8)),
     Knob("STAGES", stages, (2, 3, 4, 5, 6)),
     Knob("UP_DEPTH", "32 if work == float32 else 128 if few else 64", TILES),
-    Knob("UP_WARPS", "4 if few else 8", (2, 4, 8)),
+    Knob("UP_WARPS", "4 if small else 8", (2, 4, 8)),
     Knob("UP_STAGES", "3", (1, 2, 3, 4)),
     Knob("WAVES", "1", (1, 2, 4)),
     Knob("STREAMED", streamed, (False, True)),
     Knob("JOINED", joined, (False, True)),
     Knob("RESIDENT", "terms * rank <= 64 and not few", (False, True)),
     Knob("UP_WAVES", "2", (1, 2, 3, 4)),
+    Knob(
+        "TENSOR_MAPS",
+        "not (few or FUSED) and cuda_capability == 90 and width > 128 and rows >= 16 * processors",
+        (False, True),
+    ),
 ]
 
 FAMILY = Family(
@@ -123,11 +140,17 @@ FAMILY = Family(
 BACKWARD = Backward(
     [
         *KNOBS,
-        Knob("FEATURES", "64", (32, 64, 128)),
-        Knob("ROWS", "128 if work == bfloat16 else 64", (32, 64, 128)),
-        Knob("ROW_WARPS", "4", (4, 8)),
+        Knob(
+            "FEATURES", "128 if work == bfloat16 and width > 128 else 64", (32, 64, 128)
+        ),
+        Knob("ROWS", "128 if work == bfloat16 and width <= 256 else 64", (32, 64, 128)),
+        Knob("ROW_WARPS", "8 if FEATURES == 128 else 4", (4, 8)),
         Knob("ROW_STAGES", "4 if work == bfloat16 else 2", (2, 3, 4, 5)),
-        Knob("ROW_WAVES", "2 if has_bias else 1", (1, 2, 3, 4)),
+        Knob(
+            "ROW_WAVES",
+            "2 if ROWS == 64 and rows >= 16 * processors else 1",
+            (1, 2, 3, 4),
+        ),
     ],
     saved={"hidden": None},
 )

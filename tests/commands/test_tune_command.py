@@ -24,6 +24,7 @@ cols = {}
 NAME = "bf16_terms2_rows1_cols4096"
 WRONG = Measurement(problem="y has error 1e0")
 CARD = dict(architecture="sm_90", processors=132, card="A card", triton="3.6.0")
+CARD |= dict(cuda_capability=90)
 
 
 class Workers:

@@ -232,6 +232,19 @@ def test_a_sketched_layer_that_streams_its_factors(dtype, bias_dtype, rows, tmp_
     assert_right_at(config, variants, rows=rows)
 
 
+@pytest.mark.parametrize("rows, outputs, rank", [(150, 200, 40), (500, 520, 128)])
+def test_a_sketched_layer_as_two_plain_products(rows, outputs, rank, tmp_path):
+    """The heuristics choose it only on Hopper."""
+    knobs = {"tensor_maps": True}
+    entry = dict(inputs=104, outputs=outputs, terms=2, rank=rank, has_bias=True)
+    entry |= dict(dtype="bf16", backward=True, knobs=knobs, backward_knobs=knobs)
+    config = written("sketched_linear", entry, tmp_path)
+    variants = [it for it in config.select() if not it.generic]
+    for it in variants:
+        assert "def up_plain" in (config.out / f"{it.label}.py").read_text()
+    assert_right_at(config, variants, rows=rows)
+
+
 def assert_right_at(config, variants, **sizes):
     for variant in variants:
         source, assumptions = variant.source, variant.assumptions
