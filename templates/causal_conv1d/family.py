@@ -32,7 +32,7 @@ def tokens(T: int, packed: bool, sequences: int, x_stride_T: int) -> int:
 def length(B: int, T: int, D: int, CHANNELS: int, processors: int) -> int:
     """Long runs read fewer tokens twice, and short ones fill the card."""
     tokens = B * T * cdiv(D, CHANNELS) // processors
-    return 128 if tokens >= 4096 else 32 if tokens >= 512 else 8
+    return 128 if tokens >= 4096 else 32 if tokens >= 256 else 8
 
 
 def runs(LENGTH: int, T: int, packed: bool, sequences: int) -> int:
