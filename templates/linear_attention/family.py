@@ -52,7 +52,10 @@ def tiling(whole: str, work: str) -> list[Knob]:
         ),
         Knob("BLOCK_V", "max(16, min(64, 32768 // row_bytes))", (16, 32, 64, 128)),
         # On two warps, narrow heads stay off Hopper's wgmma: see docs/design.md.
-        Knob("slim", "min(K, V) <= 8 * itemsize(work) and max(K, V) <= 128"),
+        Knob(
+            "slim",
+            "max(K, V) <= 32 or min(K, V) <= 8 * itemsize(work) and max(K, V) <= 128",
+        ),
         Knob("WARPS", warps, (2, 4, 8)),
         Knob("STAGES", stages, (1, 2, 3, 4, 5)),
         Knob(

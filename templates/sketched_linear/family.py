@@ -53,18 +53,26 @@ def one_pass(
 
 
 def too_few_tiles(
-    work: str, FUSED: bool, rows: int, width: int, processors: int
+    work: str, FUSED: bool, many: bool, rows: int, width: int, processors: int
 ) -> bool:
     """Whether small tiles fill the card better. They spare a split sum, or some of it."""
     tiles = cdiv(rows, 64) * (1 if FUSED else cdiv(width, 64))
-    suits = FUSED or width > 64 or rows <= 16 * processors
+    suits = FUSED or width > 64 or not many
     return work != "float32" and suits and tiles <= processors
 
 
-def stages(work: str, few: bool, FUSED: bool, broad: bool, waves: int) -> int:
+def stages(
+    work: str,
+    few: bool,
+    FUSED: bool,
+    broad: bool,
+    waves: int,
+    BLOCK_M: int,
+    BLOCK_I: int,
+) -> int:
     """With three, a processor holds two programs, which evens out a part-filled wave."""
     uneven = not (few or FUSED or broad) and waves > 1
-    return 3 if work == "float32" or uneven else 4
+    return 3 if work == "float32" or uneven or BLOCK_M * BLOCK_I >= 128 * 128 else 4
 
 
 def streamed(
@@ -89,6 +97,7 @@ KNOBS = [
         "None if work != float32 else precision",
     ),
     Knob("few", "ceiling(rows) <= 64"),
+    Knob("many", "not few and rows > 16 * processors"),
     Knob("narrow", "work != float32 and terms * rank <= 128"),
     Knob("wave", "128 * processors"),  # the rows that give each processor a program
     # The waves of the first pass. One of 256 hidden values takes 7 / 4 as long as one of 128.
@@ -102,7 +111,7 @@ KNOBS = [
     Knob("BLOCK_W", "64 if small else 256 if broad else 128", TILES),
     Knob(
         "BLOCK_I",
-        "32 if work == float32 else 128 if few or small and width <= 256 else 64",
+        "32 if work == float32 else 128 if few or small and width <= 256 or FUSED and cuda_capability == 90 else 64",
         TILES,
     ),
     Knob("BLOCK_O", "64 if few else 128", TILES),
@@ -118,7 +127,7 @@ KNOBS = [
     Knob("UP_WAVES", "2", (1, 2, 3, 4)),
     Knob(
         "TENSOR_MAPS",
-        "not (few or FUSED) and cuda_capability == 90 and width > 128 and rows >= 16 * processors",
+        "not FUSED and cuda_capability == 90 and width > 128 and many and rows * width >= 128 * wave",
         (False, True),
     ),
 ]
@@ -141,14 +150,20 @@ BACKWARD = Backward(
     [
         *KNOBS,
         Knob(
-            "FEATURES", "128 if work == bfloat16 and width > 128 else 64", (32, 64, 128)
+            "FEATURES",
+            "128 if work == bfloat16 and many and width > 128 else 64",
+            (32, 64, 128),
         ),
-        Knob("ROWS", "128 if work == bfloat16 and width <= 256 else 64", (32, 64, 128)),
+        Knob(
+            "ROWS",
+            "128 if work == bfloat16 and many and width <= 256 else 64",
+            (32, 64, 128),
+        ),
         Knob("ROW_WARPS", "8 if FEATURES == 128 else 4", (4, 8)),
         Knob("ROW_STAGES", "4 if work == bfloat16 else 2", (2, 3, 4, 5)),
         Knob(
             "ROW_WAVES",
-            "2 if ROWS == 64 and rows >= 16 * processors else 1",
+            "2 if ROWS == 64 and many else 1",
             (1, 2, 3, 4),
         ),
     ],

@@ -17,7 +17,7 @@ ROOT = Path(__file__).parents[2]
 JOBS = [
     it for it in find_jobs(ROOT / "kernels.toml") if it.shard is None
 ]  # specialized
-SIZES = (1, 2, 5, 16, 64, 100, 300, 1024, 5000, 16384)
+SIZES = (1, 2, 5, 16, 64, 100, 300, 1024, 5000, 10000, 16384)
 
 
 def functions(path):
