@@ -20,12 +20,14 @@ from kernfit.spec import (
 )
 
 
-def tokens(T: int, packed: bool, sequences: int, x_stride_T: int) -> int:
+def tokens(T: int, packed: bool, sequences: int, x_stride_T: int, generic: bool) -> int:
     """Only a sequence's first tile reads its state, so any other starts past the window."""
     if not packed and ceiling(T) <= 1:
         return 1
     if x_stride_T == 1:
         return 128
+    if generic and T >= 512 * (sequences if packed else 1):
+        return 64
     return 8 if T <= 8 * (sequences if packed else 1) else 16
 
 
@@ -141,7 +143,7 @@ FAMILY = Family(
         Knob("LENGTH", "1 if TOKENS == 1 or x_stride_T == 1 else 8", (1, 4, 8)),
         Knob(
             "BLOCK",
-            "512 if TOKENS <= 8 else 256 if TOKENS < 128 else 16",
+            "512 if TOKENS <= 8 else 64 if generic and TOKENS == 64 else 256 if TOKENS < 128 else 16",
             (64, 128, 256, 512, 1024),
         ),
         Knob("WARPS", "4", (2, 4, 8)),

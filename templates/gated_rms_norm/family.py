@@ -14,23 +14,27 @@ from kernfit.spec import (
 )
 
 
-def tiling(width: str, warps: int = 4) -> list[Knob]:
-    """For rows of `width`. A program holds about 4096 elements."""
+def tiling(width: str, warps: int = 4, lean: str = "False") -> list[Knob]:
+    """For rows of `width`. A program holds about 4096 elements, or if `lean` fewer, on four warps."""
     return [
         Knob("BLOCK", f"min(8192, next_power_of_2({width}))"),
         Knob("PIECES", f"max(1, cdiv({width}, BLOCK))"),
-        Knob("ROWS", "max(1, min(64, 4096 // BLOCK))", (1, 2, 4, 8, 16, 32, 64)),
+        Knob(
+            "ROWS",
+            f"max(1, min(64, (2048 if {lean} and BLOCK < 512 else 4096) // BLOCK))",
+            (1, 2, 4, 8, 16, 32, 64),
+        ),
         Knob(
             "NORM_WARPS",
-            f"{warps} if BLOCK <= 4096 else {2 * warps}",
+            f"4 if {lean} else {warps} if BLOCK <= 4096 else {2 * warps}",
             (2, 4, 8, 16),
         ),
     ]
 
 
-def gradient_tiling(width: str) -> list[Knob]:
+def gradient_tiling(width: str, lean: str = "False") -> list[Knob]:
     return [
-        *tiling(width, 8),
+        *tiling(width, 8, lean),
         Knob("NORM_WAVES", "16 // NORM_WARPS", (1, 2, 4, 8)),
         Knob("NORM_STAGES", "2", (1, 2, 3, 4)),
     ]
@@ -78,7 +82,9 @@ FAMILY = Family(
         Input("weight", "channels", "weight_dtype", "has_weight"),
         Input("bias", "channels", "bias_dtype", "has_bias"),
         Output("y", "outer inner groups width"),
-        *tiling("width"),
+        *tiling("width", lean="generic and BLOCK <= 512"),
     ],
 )
-BACKWARD = Backward(gradient_tiling("width"), slack=2)
+BACKWARD = Backward(
+    gradient_tiling("width", "generic and BLOCK >= 256 and BLOCK <= 512"), slack=2
+)
