@@ -75,8 +75,9 @@ class Tuner:
             most = max(8, size if len(live) < 3 else size * 3 // 4)
             # Two are the heuristics and the present choice.
             work = self._propose(live, max(2, min(affordable, most)))
-            self._measure(self._compile(work))
-            for search in live:
+            compiled = self._compile(work)
+            for search in live:  # one at a time, as the timer keeps few references
+                self._measure([it for it in compiled if it[0] is search])
                 if search.has_baseline:
                     self._decide(search)
                     self._save(search)
