@@ -69,9 +69,12 @@ def columns(
     return 128 if V > 64 and sweeps * cdiv(V, 64) > processors else 64
 
 
-def parts(T: int, V: int, COLS: int, sweeps: int, processors: int, delta: bool) -> int:
+def parts(
+    T: int, KEYS: int, V: int, COLS: int, sweeps: int, processors: int, delta: bool
+) -> int:
     """Splitting a delta rule more than doubles its work, so it takes many parts to pay."""
-    room = processors // max(1, sweeps * cdiv(V, COLS))
+    places = processors if delta or KEYS > 64 else 2 * processors
+    room = places // max(1, sweeps * cdiv(V, COLS))
     wanted = min(room, T // 256, 16)
     return wanted if wanted >= (4 if delta else 3) else 1
 
@@ -86,6 +89,11 @@ def _chunks(backward: bool) -> list[Knob]:
     turns = "(delta or per_channel) and " if backward else ""
     limit = "32 if B * T * HV >= 4096 * processors else 16" if backward else "16"
     registers = 128 if backward else 96
+    cuts = [] if backward else [Knob("wanted_parts", parts, (1, 2, 4, 8, 16))]
+    # Making descriptors takes a program a few microseconds, which only a long sweep repays.
+    runs = "sequences if packed else 1" + (
+        "" if backward else " if delta else wanted_parts"
+    )
     return [
         # The gradients of steep and of gentle channels together outrange fp16.
         Knob("exacting", "splits_fp16 or per_channel" if backward else "splits_fp16"),
@@ -119,12 +127,13 @@ def _chunks(backward: bool) -> list[Knob]:
             "8 if COLS * max(256, KEYS * itemsize(fine)) > 16384 else 4",
             (4, 8),
         ),
-        Knob("TENSOR_MAPS", "T >= 1024 * (sequences if packed else 1)", (True, False)),
+        *cuts,
+        Knob("TENSOR_MAPS", f"T >= 1024 * ({runs})", (True, False)),
         Knob("STAGES", "3 if work == bfloat16 else 2", (1, 2, 3, 4)),
     ]
 
 
-SWEEP = [*_chunks(False), Knob("wanted_parts", parts, (1, 2, 4, 8, 16))]
+SWEEP = _chunks(False)
 STEP = [
     Knob("decoding", "T <= (2 * sequences if packed else 4)"),
     Knob("TALL", "next_power_of_2(K)"),
