@@ -34,14 +34,14 @@ def tokens(T: int, packed: bool, sequences: int, x_stride_T: int, generic: bool)
 def length(B: int, T: int, D: int, CHANNELS: int, processors: int) -> int:
     """Long runs read fewer tokens twice, and short ones fill the card."""
     tokens = B * T * cdiv(D, CHANNELS) // processors
-    return 128 if tokens >= 4096 else 32 if tokens >= 256 else 8
+    return 128 if tokens >= 4096 else 64 if tokens >= 256 else 8
 
 
 def runs(LENGTH: int, T: int, packed: bool, sequences: int) -> int:
     """A program's runs share one partial sum, but those past a sequence's end are wasted."""
-    if LENGTH == 8:
-        return 16
-    return 4 if LENGTH == 32 or T >= 2048 * (sequences if packed else 1) else 1
+    if LENGTH < 128:
+        return 128 // LENGTH
+    return 4 if T >= 2048 * (sequences if packed else 1) else 1
 
 
 GRADIENT_KNOBS = [
