@@ -14,27 +14,29 @@ from kernfit.spec import (
 )
 
 
-def tiling(width: str, warps: int = 4, lean: str = "False") -> list[Knob]:
-    """For rows of `width`. A program holds about 4096 elements, or if `lean` fewer, on four warps."""
+def tiling(width: str, warps: int | str = 4, elements: int | str = 4096) -> list[Knob]:
+    """For rows of `width`. A program holds about so many `elements`, or else one row."""
     return [
         Knob("BLOCK", f"min(8192, next_power_of_2({width}))"),
         Knob("PIECES", f"max(1, cdiv({width}, BLOCK))"),
         Knob(
             "ROWS",
-            f"max(1, min(64, (2048 if {lean} and BLOCK < 512 else 4096) // BLOCK))",
+            f"max(1, min(64, ({elements}) // BLOCK))",
             (1, 2, 4, 8, 16, 32, 64),
         ),
         Knob(
             "NORM_WARPS",
-            f"4 if {lean} else {warps} if BLOCK <= 4096 else {2 * warps}",
+            f"({warps}) * (1 if BLOCK <= 4096 else 2)",
             (2, 4, 8, 16),
         ),
     ]
 
 
-def gradient_tiling(width: str, lean: str = "False") -> list[Knob]:
+def gradient_tiling(
+    width: str, warps: int | str = 8, elements: int | str = 4096
+) -> list[Knob]:
     return [
-        *tiling(width, 8, lean),
+        *tiling(width, warps, elements),
         Knob("NORM_WAVES", "16 // NORM_WARPS", (1, 2, 4, 8)),
         Knob("NORM_STAGES", "2", (1, 2, 3, 4)),
     ]
@@ -82,9 +84,14 @@ FAMILY = Family(
         Input("weight", "channels", "weight_dtype", "has_weight"),
         Input("bias", "channels", "bias_dtype", "has_bias"),
         Output("y", "outer inner groups width"),
-        *tiling("width", lean="generic and BLOCK <= 512"),
+        *tiling("width", elements="1024 if generic else 4096"),
     ],
 )
 BACKWARD = Backward(
-    gradient_tiling("width", "generic and BLOCK >= 256 and BLOCK <= 512"), slack=2
+    gradient_tiling(
+        "width",
+        "4 if generic and BLOCK >= 256 and BLOCK <= 512 else 8",
+        "2048 if generic and BLOCK == 256 else 4096",
+    ),
+    slack=2,
 )

@@ -15,6 +15,7 @@ from operation_calls import (
     call,
     full,
     offsets,
+    randn,
     reference,
 )
 
@@ -208,6 +209,13 @@ def test_groups_in_a_norm():
         near([1] * 4),
         pytest.approx([0.5, -0.5, 0, 0]),
     )
+
+
+@pytest.mark.parametrize("spaced", ["x", "z"])
+def test_a_norm_whose_rows_are_unevenly_spaced_in_one_tensor(spaced):
+    arguments = dict(x=randn(3, 2, 24), z=randn(3, 2, 24), weight=randn(24))
+    arguments[spaced] = randn(3, 5, 24)[:, :2]
+    assert_right("gated_rms_norm", arguments, gradients=True)
 
 
 def test_the_reference_is_the_recurrence():
