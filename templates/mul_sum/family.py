@@ -7,12 +7,11 @@ LAYOUTS = {
     "per_row": "outer middle batch terms rows",  # [..., terms, rows, 1]
     "per_term": "outer middle batch terms",  # [..., terms, 1, 1]
 }
-KNOBS = [
-    Knob(
-        "BLOCK", "min(1024, next_power_of_2(rows * cols))", (256, 512, 1024, 2048, 4096)
-    ),
-    Knob("WARPS", "4", (1, 2, 4, 8)),
-]
+BLOCK = Knob(
+    "BLOCK", "min(1024, next_power_of_2(rows * cols))", (256, 512, 1024, 2048, 4096)
+)
+# Planes of an odd size are loaded an element at a time, which takes more threads.
+NARROW = "generic and BLOCK == 1024 and terms <= 8 and rows * cols % 2 == 1"
 
 FAMILY = Family(
     doc="(x0 * x1).sum(dim), in fp32",
@@ -53,8 +52,11 @@ FAMILY = Family(
         Input("x0", SHAPE, layouts=LAYOUTS),
         Input("x1", SHAPE, "x1_dtype", layouts=LAYOUTS),
         Output("y", "outer middle batch rows cols", "y_dtype"),
-        *KNOBS,
+        BLOCK,
+        Knob("WARPS", f"8 if {NARROW} else 4", (1, 2, 4, 8)),
+        # Given no limit, the assembler saves registers by putting off most terms' loads.
+        Knob("REGISTERS", "128 if generic else None", (None, 64, 128)),
     ],
 )
 
-BACKWARD = Backward([*KNOBS])
+BACKWARD = Backward([BLOCK, Knob("WARPS", "4", (1, 2, 4, 8))])
