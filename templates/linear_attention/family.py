@@ -43,11 +43,16 @@ def tiling(whole: str, work: str) -> list[Knob]:
         Knob("row_bytes", f"max(16, next_power_of_2({whole})) * itemsize(work)"),
         Knob("decoding", "T <= 16 if generic else known(T <= 16)"),
         Knob("room", "max(8192, min(32768, next_power_of_2(shared_memory) // 8))"),
-        # Left to the tuner, as on wide heads it needs narrow tiles: see docs/design.md.
-        Knob("TRANSPOSED", "False", (False, True)),
+        # Only Hopper has room for wide heads in tiles of 64 tokens: see docs/design.md.
+        Knob(
+            "roomy",
+            "generic and cuda_capability == 90 and work == bfloat16 and row_bytes == 512"
+            " and not (decoding or normalize) and chunk_size is None",
+        ),
+        Knob("TRANSPOSED", "roomy", (False, True)),
         Knob(
             "BLOCK_T",
-            "16 if decoding else max(16, min(64, room // row_bytes))",
+            "16 if decoding else 64 if roomy else max(16, min(64, room // row_bytes))",
             (16, 32, 64, 128),
         ),
         Knob("BLOCK_V", "max(16, min(64, 32768 // row_bytes))", (16, 32, 64, 128)),

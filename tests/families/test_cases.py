@@ -75,6 +75,23 @@ def test_the_gradients_of_k_and_v_from_one_sweep(edges):
     assert_right("linear_attention", arguments, gradients=True)
 
 
+def test_sorting_packed_sequences_by_length_loses_none():
+    """More than are sorted together, with equal and empty ones, and one that is cut."""
+    lengths = [3, 0, 9, 9, 1] * 7 + [520, 0, 9]
+    edges = list(itertools.accumulate(lengths, initial=2))
+    arguments = call("linear_attention", B=1, T=edges[-1], H=1, K=8, V=8)
+    arguments["cu_seqlens"] = offsets(*edges)
+    arguments["initial_state"] = randn(len(lengths), 1, 8, 8)
+    assert_right("linear_attention", arguments | {"output_final_state": True})
+
+
+@pytest.mark.parametrize("rows, cols", [(3, 1000), (8, 333), (7, 197), (1, 2056)])
+@pytest.mark.parametrize("leading", [(3,), (2, 2)])
+def test_mul_sum_finds_its_rows_without_dividing(leading, rows, cols):
+    x0, x1 = randn(*leading, 3, rows, cols), randn(*leading, 3, rows, 1)
+    assert_right("mul_sum", dict(x0=x0, x1=x1, dim=-3), gradients=True)
+
+
 def test_diagonal_blocks_are_those_of_the_whole_inverse():
     A = call("solve_tril", B=1, T=32, H=1, BT=32)["A"]
     whole, blocks = ops.solve_tril(A), ops.solve_tril(A, diagonal_blocks=True)
