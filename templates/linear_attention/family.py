@@ -22,8 +22,10 @@ from kernfit.spec import (
 )
 
 
-def warps(slim: bool, row_bytes: int, work: str, TRANSPOSED: bool) -> int:
-    broad = row_bytes > 128 * itemsize(work) and not TRANSPOSED
+def warps(
+    slim: bool, row_bytes: int, work: str, TRANSPOSED: bool, generic: bool
+) -> int:
+    broad = row_bytes > 128 * itemsize(work) and (generic or not TRANSPOSED)
     return 2 if slim else 8 if broad else 4
 
 
@@ -43,19 +45,24 @@ def tiling(whole: str, work: str) -> list[Knob]:
         Knob("row_bytes", f"max(16, next_power_of_2({whole})) * itemsize(work)"),
         Knob("decoding", "T <= 16 if generic else known(T <= 16)"),
         Knob("room", "max(8192, min(32768, next_power_of_2(shared_memory) // 8))"),
-        # Only Hopper has room for wide heads in tiles of 64 tokens: see docs/design.md.
+        # Left to the tuner, but for the generic variant's wide heads: see docs/design.md.
         Knob(
-            "roomy",
+            "TRANSPOSED",
             "generic and cuda_capability == 90 and work == bfloat16 and row_bytes == 512"
-            " and not (decoding or normalize) and chunk_size is None",
+            " and min(K, V) > 128 and not (decoding or normalize) and chunk_size is None",
+            (False, True),
         ),
-        Knob("TRANSPOSED", "roomy", (False, True)),
         Knob(
             "BLOCK_T",
-            "16 if decoding else 64 if roomy else max(16, min(64, room // row_bytes))",
+            "16 if decoding else 32 if generic and TRANSPOSED"
+            " else max(16, min(64, room // row_bytes))",
             (16, 32, 64, 128),
         ),
-        Knob("BLOCK_V", "max(16, min(64, 32768 // row_bytes))", (16, 32, 64, 128)),
+        Knob(
+            "BLOCK_V",
+            "128 if generic and TRANSPOSED else max(16, min(64, 32768 // row_bytes))",
+            (16, 32, 64, 128),
+        ),
         # On two warps, narrow heads stay off Hopper's wgmma: see docs/design.md.
         Knob(
             "slim",

@@ -75,6 +75,19 @@ def test_the_gradients_of_k_and_v_from_one_sweep(edges):
     assert_right("linear_attention", arguments, gradients=True)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "T, K, V, edges",
+    [(150, 136, 250, None), (1500, 256, 256, None), (1500, 192, 192, (3, 3, 70, 1490))],
+)
+def test_wide_heads_in_the_tiling_that_only_hopper_chooses(T, K, V, edges):
+    arguments = call("linear_attention", BF16, B=1, T=T, H=2, K=K, V=V)
+    arguments["initial_state"] = randn(3 if edges else 1, 2, K, V)
+    arguments["cu_seqlens"] = edges and offsets(*edges)
+    arguments["output_final_state"] = True
+    assert_right("linear_attention", arguments, gradients=True)
+
+
 def test_sorting_packed_sequences_by_length_loses_none():
     """More than are sorted together, with equal and empty ones, and one that is cut."""
     lengths = [3, 0, 9, 9, 1] * 7 + [520, 0, 9]
