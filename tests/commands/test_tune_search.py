@@ -66,7 +66,7 @@ def test_the_heuristics_and_the_last_record_are_tried_first():
 
 def test_knobs_that_the_config_sets_are_left_alone():
     proposals = search("knobs.WARPS = 2").proposals()
-    assert {name for it in proposals for name, _ in it} == {"BLOCK"}
+    assert {name for it in proposals for name, _ in it} == {"BLOCK", "REGISTERS"}
 
 
 def test_knobs_that_launch_the_same_code_are_tried_once():
