@@ -90,10 +90,7 @@ def _chunks(backward: bool) -> list[Knob]:
     limit = "32 if B * T * HV >= 4096 * processors else 16" if backward else "16"
     registers = 128 if backward else 96
     cuts = [] if backward else [Knob("wanted_parts", parts, (1, 2, 4, 8, 16))]
-    # Making descriptors takes a program a few microseconds, which only a long sweep repays.
-    runs = "sequences if packed else 1" + (
-        "" if backward else " if delta else wanted_parts"
-    )
+    stretches = "1" if backward else "1 if delta else wanted_parts"
     return [
         # The gradients of steep and of gentle channels together outrange fp16.
         Knob("exacting", "splits_fp16 or per_channel" if backward else "splits_fp16"),
@@ -128,7 +125,12 @@ def _chunks(backward: bool) -> list[Knob]:
             (4, 8),
         ),
         *cuts,
-        Knob("TENSOR_MAPS", f"T >= 1024 * ({runs})", (True, False)),
+        # Making descriptors takes a program a few microseconds, which only a long sweep repays.
+        Knob(
+            "TENSOR_MAPS",
+            f"T >= 1024 * (sequences if packed else {stretches})",
+            (True, False),
+        ),
         Knob("STAGES", "3 if work == bfloat16 else 2", (1, 2, 3, 4)),
     ]
 
