@@ -64,7 +64,7 @@ def _slices(tensors: str, *sizes: int) -> Keys:
 
 _CONVOLVING = ANY_LENGTH | _open("labelled initial_state in_place")
 _SCANNING = ANY_LENGTH | _open("initial_state final_state in_place")
-_MIXING = ANY_LENGTH | _open("in_place remembers")
+_MIXING = ANY_LENGTH | _open("in_place remembers final_state")
 _WEIGHTS = _open("weight_dtype norm_dtype bias_dtype")
 
 

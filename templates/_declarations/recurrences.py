@@ -133,9 +133,23 @@ STEPS: list[Declaration] = [
 LABELS = Input("labels", "B T", "offsets", "labelled", aligned=False, label="seq_idx")
 REMEMBERS: list[Declaration] = [
     Flag("remembers", "conv_state is given"),
+    Flag("final_state", "output_final_state"),
+    # Either state alone would continue half of the layer.
     Rule(
-        "in_place or remembers or not pooled",
-        "slots is given; expected state or conv_state too, as their pool",
+        "remembers or not in_place or pool_rows == 0",
+        "state is given without conv_state; expected both, or neither",
+    ),
+    Rule(
+        "in_place or not remembers or pool_rows == 0",
+        "conv_state is given without state; expected both, or neither",
+    ),
+    Rule(
+        "in_place or not pooled",
+        "slots is given; expected state and conv_state too, as their pools",
+    ),
+    Rule(
+        "not (in_place and final_state)",
+        "output_final_state is set with state; expected one, as state becomes the final one",
     ),
     Rule(
         "not remembers or history >= W - 1",

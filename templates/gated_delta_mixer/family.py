@@ -17,9 +17,12 @@ from kernfit.templates.causal_conv1d import family as convolution
 from kernfit.templates.gated_rms_norm import family as norm
 
 
-def decoding(T: int, packed: bool, sequences: int, TALL: int, WIDE: int) -> bool:
-    """One program must hold a head's whole state, for the norm."""
-    return T <= (2 * sequences if packed else 4) and TALL * WIDE <= 32768
+def decoding(
+    T: int, packed: bool, sequences: int, TALL: int, WIDE: int, final_state: bool
+) -> bool:
+    """One program must hold a head's whole state, for the norm. It writes no final state."""
+    few = T <= (2 * sequences if packed else 4)
+    return few and TALL * WIDE <= 32768 and not final_state
 
 
 def members(
@@ -57,9 +60,7 @@ FAMILY = Family(
         DerivedSize("D", "2 * H * K + HV * V"),
         *recurrences.always("splits_fp16"),  # which the convolution can outgrow
         *recurrences.always("delta has_g has_A_log has_dt_bias l2norm"),
-        *recurrences.never(
-            "stepped labelled has_conv_bias has_skip initial_state final_state"
-        ),
+        *recurrences.never("stepped labelled has_conv_bias has_skip initial_state"),
         Input("qkv", "B T D"),
         Input("z", "B T HV V"),
         Input("g", "B T HV decays", "g_dtype", label="a"),
@@ -72,6 +73,7 @@ FAMILY = Family(
         *recurrences.SEQUENCES,
         Switch("saving"),
         Output("y", "B T HV V"),
+        recurrences.FINAL,
         Output("unnormed", "B T HV V", "dtype", "saving", public=False),
         *tiling.SWEEP,
         *norm.tiling("V"),

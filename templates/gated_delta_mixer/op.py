@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .._shared.checks import number
+from .._shared.checks import flag, number
 from .._shared.operation import Operation, autocast
 from .._shared.recurrences import bound, count, pool_size, scaled, with_channels
 from .._shared.signature import Arguments
@@ -31,16 +31,20 @@ def gated_delta_mixer(
     precision: str | None = None,
     lower_bound: float | None = None,
     activation: str = "silu",
-) -> Tensor:
+    output_final_state: bool = False,
+) -> Any:
     """All that lies between the projections of a Gated DeltaNet or KDA layer.
 
     `qkv` is `[B, T, 2 * H * K + HV * V]`, `z` and the result are `[B, T, HV, V]`, and `a` and
     `b` are `[B, T, HV]`. For KDA `a` is `[B, T, HV, K]`, and `z`'s `activation` is "sigmoid".
 
-    `conv_state` and `state` are read, and then overwritten. With `slots`
+    `conv_state` and `state` come together. They are read, and then overwritten. With `slots`
     they are pools, of which sequence `i` uses row `slots[i]`; a slot outside them is padding.
+
+    With `output_final_state` the result is `(y, final state)`, both with gradients.
     """
-    y, _ = OPERATION(
+    gates = beta_activation, precision, lower_bound, activation
+    y, final, _ = OPERATION(
         (
             *autocast(qkv, z),
             a,
@@ -54,10 +58,9 @@ def gated_delta_mixer(
             state,
             slots,
         ),
-        (key_heads, eps, scale, beta_activation, precision, lower_bound, activation),
+        (key_heads, eps, scale, *gates, output_final_state),
     )
-    assert y is not None
-    return y
+    return (y, final) if output_final_state else y
 
 
 def describe(
@@ -80,6 +83,7 @@ def describe(
     precision: str | None,
     lower_bound: float | None,
     activation: str,
+    final_state: bool,
 ) -> Arguments:
     count("key_heads", key_heads)
     per_channel = a.ndim > 3
@@ -95,6 +99,7 @@ def describe(
         "activation": "silu" if activation == "swish" else activation,
         "beta_activation": beta_activation,
         "precision": precision,
+        "final_state": flag("output_final_state", final_state),
         **bound(lower_bound),
         **pool_size(slots, pool, past),
     }

@@ -33,7 +33,8 @@ def reference(
     precision: str | None = None,
     lower_bound: float | None = None,
     activation: str = "silu",
-) -> Tensor:
+    output_final_state: bool = False,
+) -> Any:
     """Padding needs no care: either part makes it zero, and the others keep that."""
     rows: dict[str, Any] = {"slots": slots, "cu_seqlens": cu_seqlens}
     mixed, _ = convolution(
@@ -45,7 +46,7 @@ def reference(
         .unflatten(2, (2, key_heads, of_keys // (2 * key_heads)))
         .unbind(2)
     )
-    o, _ = rule(
+    o, final = rule(
         q,
         k,
         mixed[..., of_keys:].unflatten(2, z.shape[2:]),
@@ -53,6 +54,7 @@ def reference(
         b,
         scale=scale,
         state=state,
+        output_final_state=output_final_state,
         l2norm=True,
         A_log=A_log,
         dt_bias=dt_bias,
@@ -60,7 +62,8 @@ def reference(
         lower_bound=lower_bound,
         **rows,
     )
-    return norm(o, z, norm_weight, eps=eps, activation=activation)
+    y = norm(o, z, norm_weight, eps=eps, activation=activation)
+    return (y, final) if output_final_state else y
 
 
 def fill(case: Any) -> dict[str, Tensor]:
@@ -80,6 +83,7 @@ def arguments(case: Any) -> dict[str, Any]:
         "conv_state": case.past,
         "state": case.pool,
         "slots": case.homes,
+        "output_final_state": case.final_state,
         **gates(case),
         "precision": case.precision,
     }

@@ -39,13 +39,13 @@ FAMILY = Family(
         Flag("has_conv_bias", "conv_bias is given", (True, False)),
         Flag("gate_first", "the gate comes before the norm", (True, False)),
         Flag("A_is_log", "the rate is -exp(A)"),
+        Rule(
+            "not (labelled and (in_place or final_state))",
+            "seq_idx is given with a state; expected cu_seqlens for that",
+        ),
         *recurrences.REMEMBERS,
         # For samples. A tiny one lets the norm magnify a token whose terms cancel.
         Scalar("eps", 1.0),
-        Rule(
-            "not (labelled and remembers)",
-            "seq_idx is given with conv_state; expected cu_seqlens for that",
-        ),
         Rule(
             "norm_groups > 0 and HV * V % norm_groups == 0",
             "norm_groups is {norm_groups}; expected a divisor of {HV} heads of {V} channels",
@@ -55,9 +55,7 @@ FAMILY = Family(
         DerivedSize("width", "HV * V // max(1, norm_groups)"),
         *recurrences.always("splits_fp16"),  # which the convolution can outgrow
         *recurrences.always("stepped has_g has_dt_bias dt_softplus has_skip"),
-        *recurrences.never(
-            "delta per_channel l2norm has_A_log initial_state final_state"
-        ),
+        *recurrences.never("delta per_channel l2norm has_A_log initial_state"),
         Input("qkv", "B T D", label="xBC"),
         Input("z", "B T norm_groups width"),
         Input("dt", "B T HV", "dt_dtype", aligned=False),
@@ -71,6 +69,7 @@ FAMILY = Family(
         recurrences.LABELS,
         *recurrences.SEQUENCES,
         Output("y", "B T norm_groups width"),
+        recurrences.FINAL,
         *tiling.SWEEP,
         *tiling.STEP,
         *norm.tiling("width"),

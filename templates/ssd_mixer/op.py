@@ -1,6 +1,7 @@
 """The entry point of `ssd_mixer`."""
 
 import math
+from typing import Any
 
 from torch import Tensor
 
@@ -40,19 +41,22 @@ def ssd_mixer(
     seq_idx: Tensor | None = None,
     precision: str | None = None,
     A_is_log: bool = False,
-) -> Tensor:
+    output_final_state: bool = False,
+) -> Any:
     """All that lies between the projections of a Mamba-2 layer.
 
     `xBC` is `[batch, T, heads * P + 2 * groups * N]`, `z` and the result are
     `[batch, T, heads * P]`, and `dt` is `[batch, T, heads]`. The norm has `norm_groups`, by
     default as many as the scan. With `A_is_log` the rate is `-exp(A)`, as layers store it.
 
-    `conv_state` and `state` are read, and then overwritten. With `slots` they are pools, of
-    which sequence `i` uses row `slots[i]`; a slot outside them is padding.
+    `conv_state` and `state` come together. They are read, and then overwritten. With `slots`
+    they are pools, of which sequence `i` uses row `slots[i]`; a slot outside them is padding.
+
+    With `output_final_state` the result is `(y, final state)`, both with gradients.
     """
     weights = conv_weight, conv_bias, A, D, dt_bias, norm_weight
     norm = groups if norm_groups is None else norm_groups, gate_first, eps
-    (y,) = OPERATION(
+    y, final = OPERATION(
         (
             *autocast(xBC, z),
             dt,
@@ -63,10 +67,9 @@ def ssd_mixer(
             state,
             slots,
         ),
-        (groups, *norm, *limits(dt_limit), precision, A_is_log),
+        (groups, *norm, *limits(dt_limit), precision, A_is_log, output_final_state),
     )
-    assert y is not None
-    return y
+    return (y, final) if output_final_state else y
 
 
 def describe(
@@ -92,6 +95,7 @@ def describe(
     dt_max: float,
     precision: str | None,
     A_is_log: bool,
+    final_state: bool,
 ) -> Arguments:
     for name, it in {"xBC": xBC, "z": z, "dt": dt}.items():
         if it.ndim != 3:
@@ -118,6 +122,7 @@ def describe(
         "A_is_log": flag("A_is_log", A_is_log),
         "eps": number("eps", eps),
         "precision": precision,
+        "final_state": flag("output_final_state", final_state),
         **step_sizes(dt_min, dt_max),
         **pool_size(slots, pool, past),
     }

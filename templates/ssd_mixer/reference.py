@@ -28,7 +28,7 @@ def reference(
     conv_state: Tensor | None = None,
     A_is_log: bool = False,
     **others: Any,
-) -> Tensor:
+) -> Any:
     """Padding needs no care: either part makes it zero, and the others keep that."""
     names = "slots", "cu_seqlens", "seq_idx"
     rows: dict[str, Any] = {name: others.get(name) for name in names}
@@ -40,11 +40,14 @@ def reference(
     x = mixed[..., :channels].unflatten(2, (heads, channels // max(1, heads)))
     B, C = mixed[..., channels:].unflatten(2, (2, groups, N)).unbind(2)
     A = -A.exp() if A_is_log else A
-    y, _ = ssd.reference(x, dt, A, B, C, D, dt_bias=dt_bias, dt_softplus=True, **others)
+    y, final = ssd.reference(
+        x, dt, A, B, C, D, dt_bias=dt_bias, dt_softplus=True, **others
+    )
     size = channels // (norm_groups or groups) or None
-    return norm(
+    y = norm(
         y.flatten(2), z, norm_weight, eps=eps, gate_first=gate_first, group_size=size
     )
+    return y if final is None else (y, final)
 
 
 def fill(case: Any) -> dict[str, Tensor]:
@@ -68,5 +71,6 @@ def arguments(case: Any) -> dict[str, Any]:
         "conv_state": case.past,
         "state": case.pool,
         "slots": case.homes,
+        "output_final_state": case.final_state,
         **ssd.scan(case),
     }

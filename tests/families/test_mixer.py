@@ -60,6 +60,36 @@ def test_prefill_and_steps_continue_one_another(kind, width):
 
 
 @pytest.mark.parametrize("family", [NAME, "ssd_mixer"])
+@pytest.mark.parametrize(
+    "given, lacking", [("state", "conv_state"), ("conv_state", "state")]
+)
+def test_half_a_state_is_refused(family, given, lacking):
+    with pytest.raises(ValueError, match=f"^{given} is given without {lacking}"):
+        getattr(ops, family)(**call(family, T=1), **{given: pools(2)[given]})
+
+
+@pytest.mark.parametrize(
+    "kind, T, edges",
+    [(NAME, 1, ()), ("kda", 9, ()), (NAME, 9, (0, 3, 3, 8)), ("ssd_mixer", 9, (0, 8))],
+)
+def test_the_final_state_has_gradients(kind, T, edges):
+    family, arguments = layer(kind, B=1, T=T)
+    inputs = [it.requires_grad_() for it in arguments.values() if torch.is_tensor(it)]
+    arguments |= dict(cu_seqlens=offsets(*edges) if edges else None)
+    found = []
+    for run, given in [
+        (getattr(ops, family), arguments),
+        (reference(family), mapped(torch.Tensor.double, arguments)),
+    ]:
+        given["cu_seqlens"] = arguments["cu_seqlens"]
+        y, final = run(**given, output_final_state=True)
+        loss = y.sin().sum() + final.sin().sum()
+        found.append([y, final, *torch.autograd.grad(loss, inputs)])
+    for got, wanted in zip(*found, strict=True):
+        assert (got - wanted).norm() <= 2e-4 * wanted.norm() + 1e-9
+
+
+@pytest.mark.parametrize("family", [NAME, "ssd_mixer"])
 @pytest.mark.parametrize("T, V", [(1, 10), (20, 10), (20, 70)])
 def test_padding_is_zero_whatever_it_holds(T, V, family):
     arguments = call(family, T=T, V=V)
@@ -166,8 +196,9 @@ def test_training_keeps_the_inputs_and_at_most_one_output(family, extra):
         (dict(key_heads=4), "as many for q as for k in each of 4 key heads"),
         (dict(key_heads=0), "key_heads is 0"),
         (dict(key_heads=11), "a multiple of the 11 key heads"),
-        (dict(slots=torch.tensor([0, 1])), "expected state or conv_state too"),
-        (dict(conv_state=torch.zeros(2, 64, 2)), "conv_state holds 2 inputs"),
+        (dict(slots=offsets(0, 1)), "expected state and conv_state too"),
+        (pools(2, 2), "conv_state holds 2 inputs"),
+        (pools(2) | dict(output_final_state=True), "output_final_state is set with"),
     ],
 )
 def test_a_bad_call_names_its_cause(change, cause):
