@@ -1,16 +1,23 @@
 """Compilation for a target that need not be present."""
 
 import functools
+import math
 import re
-import subprocess
-import tempfile
 from collections.abc import Iterator
 from typing import Any
 
 from kernfit.config.targets import TARGETS
-from kernfit.harness.cases import Case, largest_cases, size_cases, typical_case
+from kernfit.harness.cases import (
+    Case,
+    largest_cases,
+    sample_cases,
+    size_cases,
+    typical_case,
+)
 from kernfit.harness.jobs import Report
-from kernfit.templates._shared.private_triton import GPUTarget, cuobjdump
+from kernfit.spec import Size
+from kernfit.templates._shared.launch.limits import usage
+from kernfit.templates._shared.private_triton import GPUTarget
 from kernfit.verify.subject import Subject, paths
 from kernfit.verify.values import root_cause
 
@@ -21,55 +28,78 @@ def spilled_bytes(compiled: Any) -> int:
         return 4 * sum(
             map(int, re.findall(r"\.vgpr_spill_count:\s*(\d+)", compiled.asm["amdgcn"]))
         )
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(compiled.asm["cubin"])
-        file.flush()
-        command = [cuobjdump(), "-res-usage", file.name]
-        usage = subprocess.run(
-            command, capture_output=True, text=True, check=True
-        ).stdout
-    return sum(map(int, re.findall(r"STACK:(\d+)", usage)))
+    return usage(compiled, "STACK")
 
 
 def _launches(subject: Subject, card: Any) -> Iterator[tuple[Case, Any]]:
-    """Those of a typical call, then those that reach other code."""
+    """Those of the entry's samples and the largest calls, then those that reach other code."""
     family, assumptions, job = subject.source.spec, subject.assumptions, subject.job
-    certain = job.cases()[:1] if job.shard else largest_cases(family, assumptions)
-    others = []
+    certain, others = job.cases()[:1], []
     if not job.shard:
         typical = typical_case(family, assumptions, {})
-        certain = [typical] if job.once else [typical, *certain]
+        samples = sample_cases(subject.variant)
+        if job.once:
+            sizes = [it.name for it in family.all(Size)]
+            certain = [
+                max(samples, key=lambda it: math.prod(it.values[n] for n in sizes))
+            ]
+        else:
+            certain = [*samples, typical, *largest_cases(family, assumptions)]
         others = [*job.cases(), *size_cases(family, assumptions, typical)]
     seen: set[Any] = set()
+    done: set[Any] = set()
+    identity = subject.package.runtime("compiler").identity
     for case in [*certain, *others]:
         for launch in subject.planner(case)(card).launches:
             ways = {it[:1] if job.once else it for it in paths([launch])}
-            if case in certain or ways - seen:
+            if (case in certain or ways - seen) and identity(launch) not in done:
                 seen |= ways
+                done.add(identity(launch))
                 yield case, launch
 
 
+def _fitted(subject: Subject, launch: Any) -> Any:
+    """The compilation that the job's target would load."""
+    target, compiler = TARGETS[subject.job.target], subject.package.runtime("compiler")
+    build = functools.partial(
+        compiler.compile_for,
+        GPUTarget(*target[:3]),
+        launch.kernel,
+        compiler.specialization(launch),
+    )
+    return compiler.fitted(launch, build, target.shared_memory)
+
+
 def check_compiles(subject: Subject, report: Report) -> None:
-    name, package = subject.job.target, subject.package
-    target = TARGETS[name]
-    card = subject.card(name, target.processors, target.shared_memory)
+    name = subject.job.target
+    card = subject.card(name, TARGETS[name].processors, TARGETS[name].shared_memory)
     for case, launch in _launches(subject, card):
         where = f"{launch.kernel.fn.__name__} with {case.describe(subject.assumptions)}"
-        compiler = package.runtime("compiler")
-        build = functools.partial(
-            compiler.compile_for,
-            GPUTarget(*target[:3]),
-            launch.kernel,
-            compiler.specialization(launch),
-        )
         try:
-            compiled = compiler.fitted(launch, build, target.shared_memory)
+            compiled = _fitted(subject, launch)
         except Exception as problem:
             if subject.is_too_large(problem):
-                report.notes.append(f"too large for {name}, where it is never chosen")
+                _check_substitute(subject, case, card, f"{where}: {problem}", report)
             else:
                 report.problems.append(f"{where}: {root_cause(problem)}")
         else:
             report.calls += 1
             report.shared_memory = max(report.shared_memory, compiled.metadata.shared)
             report.spilled = max(report.spilled, spilled_bytes(compiled))
+
+
+def _check_substitute(
+    subject: Subject, case: Case, card: Any, excess: str, report: Report
+) -> None:
+    """A call that is too large for its variant must fit one that dispatch reaches."""
+
+    def load(plan: Any) -> None:
+        for launch in plan.launches:
+            _fitted(subject, launch)
+
+    try:
+        module = subject.dispatched(case, card, load)
+    except Exception as problem:
+        report.problems.append(f"{excess}. No variant steps in: {root_cause(problem)}")
+    else:
+        report.notes.append(f"too large for {subject.job.target}: {module} steps in")

@@ -10,6 +10,7 @@ from kernfit.config.variants import Assumptions
 from kernfit.harness.cases import Case
 from kernfit.harness.jobs import Job
 from kernfit.harness.loading import load_package
+from kernfit.harness.running import Runner
 from kernfit.harness.trial import Trial
 from kernfit.templates._shared.launch.compiler import NO_CLUSTER
 
@@ -34,7 +35,7 @@ class Subject:
         return self.device == "cuda" and own != self.tuned.get(self.here.architecture)
 
     def is_too_large(self, problem: Exception) -> bool:
-        """Which is no fault where the generic variant steps in. Failing to compile is one."""
+        """Which is no fault if another variant steps in. Failing to compile is one."""
         unfit = isinstance(problem, self.package.runtime("plan").DoesNotFit)
         return unfit and not self.variant.generic and NO_CLUSTER not in str(problem)
 
@@ -59,6 +60,21 @@ class Subject:
         """A function from a card to this variant's plan for the case."""
         trial = Trial(self.package, self.source, self.assumptions, case, "meta")
         return lambda card: trial.run(self.variant.name, card).runner.plan
+
+    def dispatched(self, case: Case, card: Any, load: Callable[[Any], None]) -> str:
+        """The module that dispatch gives the case, if `load` refuses plans as a card does."""
+        trial = Trial(self.package, self.source, self.assumptions, case, "meta")
+        runner = Runner(self.package, self.source.name)
+
+        def backend(plan: Any, device: torch.device) -> Any:
+            if plan.module.startswith(runner.prefix):
+                load(plan)
+            return runner(plan, device)
+
+        steering = self.package.runtime("steering")
+        with steering.steered(steering.Steering({}, backend=backend, card=card)):
+            trial.evaluate(trial.function, trial.arguments)
+        return runner.ran
 
 
 def paths(launches: Iterable[Any]) -> set[tuple[Any, ...]]:

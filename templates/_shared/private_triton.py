@@ -52,6 +52,12 @@ def processors_and_shared_memory(device: int) -> tuple[int, int]:
     return properties["multiprocessor_count"], properties["max_shared_mem"]
 
 
+def tensor_memory(compiled: Any) -> tuple[int, int]:
+    """The columns that a kernel takes, and the most that Triton loads."""
+    columns = getattr(compiled.metadata, "tmem_size", None) or 0
+    return columns, 576 if compiled.metadata.target.arch == 107 else 512
+
+
 def parameters(kernel: Any) -> list[tuple[bool, bool, bool]]:
     """For each: is it constexpr, does Triton note a 1, and does it note multiples?"""
     return [

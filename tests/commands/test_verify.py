@@ -224,6 +224,23 @@ def test_a_cluster_that_does_not_compile_fails(config, copy):
     assert "no such layout" in failed["problems"][0]
 
 
+def test_a_call_that_is_too_large_for_its_variant_must_fit_another(config, copy):
+    def checked():
+        jobs = compile_jobs(specialized(config, copy), ["gfx942"], 1, once=True)
+        with Pool(1, interpret=False) as pool:
+            ((_, report),) = pool.map(check, jobs[:1])
+        return report
+
+    too_many = {r"num_warps=\w+": "num_warps=32"}
+    plant(copy / KERNEL, too_many)
+    report = checked()
+    assert not report.problems
+    assert report.notes == ["too large for gfx942: generic steps in"]
+    plant(copy / "mul_sum/generic.py", too_many)
+    (problem,) = checked().problems
+    assert "needs 2048 threads; the card has 1024. No variant steps in" in problem
+
+
 def test_the_command_refuses_a_folder_without_a_package(config, tmp_path):
     done = verify(config, tmp_path)
     assert done.returncode == 2 and "run `kernfit gen`" in done.stderr

@@ -1,5 +1,6 @@
 """Which compilation of a kernel is kept."""
 
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -41,6 +42,74 @@ def test_only_a_cluster_that_fails_to_compile_is_passed_over(ctas, error):
     with pytest.raises(Exception) as caught:
         fitted(SimpleNamespace(options={"num_ctas": ctas}), build, 2**16)
     assert caught.type is error
+
+
+def compilation(stages, **needs):
+    target = SimpleNamespace(arch=100, warp_size=32)
+    metadata = SimpleNamespace(**dict(shared=0, num_warps=4, target=target) | needs)
+    return SimpleNamespace(name="sweep", stages=stages, metadata=metadata, asm={})
+
+
+@pytest.mark.parametrize(
+    "need, most, unit",
+    [
+        ("shared", 2**16, "bytes of shared memory"),
+        ("tmem_size", 512, "columns of tensor memory"),
+        ("num_warps", 32, "threads"),
+    ],
+)
+def test_stages_are_given_up_for_each_limit(need, most, unit):
+    def fitted_with(sizes):
+        def build(num_stages):
+            return compilation(num_stages, **{need: sizes[num_stages]})
+
+        return fitted(SimpleNamespace(options={}), build, 2**16)
+
+    assert fitted_with({3: most + 1, 2: most}).stages == 2
+    with pytest.raises(DoesNotFit, match=rf"sweep needs \d+ {unit}; the card has"):
+        fitted_with(dict.fromkeys((1, 2, 3), most + 1))
+
+
+REFUSED = """
+import triton, triton.language as tl
+from kernfit.kernels._shared.launch.limits import exceeded
+from kernfit.kernels._shared.private_triton import GPUTarget, compile_for
+
+@triton.jit
+def share(x, N: tl.constexpr):
+    values = tl.load(x + tl.arange(0, N))
+    tl.store(x + tl.arange(0, N), values / tl.sum(values))
+
+@triton.jit
+def product(x, N: tl.constexpr):
+    rows, inner, columns = tl.arange(0, 256)[:, None], tl.arange(0, 16), tl.arange(0, N)
+    left, right = tl.load(x + rows * 16 + inner), tl.load(x + inner[:, None] * N + columns)
+    tl.store(x + rows * N + columns, tl.dot(left, right))
+
+for target, kernel, kind, N, options in [
+    (("cuda", 80, 32), share, "*fp32", 2**16, dict(num_warps=32, maxnreg=168)),
+    (("cuda", 80, 32), share, "*fp32", 2**16, dict(num_warps=32)),
+    (("hip", "gfx942", 64), share, "*fp32", 2**11, dict(num_warps=32)),
+    (("cuda", 100, 32), product, "*fp16", 512, dict(num_warps=8)),
+    (("cuda", 100, 32), product, "*fp16", 256, dict(num_warps=8)),
+]:
+    arguments = [(kind, 16), ("constexpr", N)]
+    print(exceeded(compile_for(GPUTarget(*target), kernel, arguments, **options), 2**20))
+"""
+
+
+@pytest.mark.host
+@pytest.mark.compiles
+def test_real_kernels_that_a_card_would_refuse(tmp_path):
+    (tmp_path / "refused.py").write_text(REFUSED)
+    lines = python("refused.py", cwd=tmp_path, TRITON_INTERPRET="0").splitlines()
+    assert [re.sub(r"needs \d+", "needs", it) for it in lines] == [
+        "share needs registers; the card has 65536",
+        "None",
+        "share needs threads; the card has 1024",
+        "product needs columns of tensor memory; the card has 512",
+        "None",
+    ]
 
 
 @pytest.mark.host

@@ -68,6 +68,15 @@ def test_a_field_is_there(owner, field):
     assert re.search(rf"self\.{field}\b[^=\n]*= ", source)
 
 
+def test_triton_checks_no_other_limit_when_it_loads_a_kernel():
+    """`launch/limits.py` checks these without a card."""
+    source = inspect.getsource(pkgutil.resolve_name("triton.compiler:CompiledKernel"))
+    limits = re.findall(r'OutOfResources\(.*"(.+)"\)', source)
+    assert limits == ["shared memory", "tensor memory", "threads"]
+    assert "metadata.tmem_size > max_tmem_size" in source
+    assert set(re.findall(r"max_tmem_size = (\d+)", source)) <= {"512", "576"}
+
+
 @pytest.mark.parametrize("name", ["_cuda_getDevice", "_cuda_getCurrentRawStream"])
 def test_a_cuda_function_is_there(name):
     if torch.backends.cuda.is_built():

@@ -9,6 +9,7 @@ import torch
 from ..private_triton import compile_for, current_target, mangle_type, parameters
 from ..signature import MAX_OFFSET
 from ..tracing.integers import Traced
+from .limits import exceeded
 from .plan import Buffer, DoesNotFit, Launch
 from .races import overwrites_an_operand
 
@@ -29,14 +30,10 @@ def fitted(launch: Launch, build: Callable[..., Any], shared_memory: int) -> Any
             if launch.options.get("num_ctas", 1) > 1:
                 raise DoesNotFit(NO_CLUSTER) from problem
             raise
-        if compiled.metadata.shared <= shared_memory and not overwrites_an_operand(
-            compiled.asm.get("ttgir", "")
-        ):
+        excess = exceeded(compiled, shared_memory)
+        if not excess and not overwrites_an_operand(compiled.asm.get("ttgir", "")):
             return compiled
-    raise DoesNotFit(
-        f"{compiled.name} needs {compiled.metadata.shared} bytes of shared memory; "
-        f"the card has {shared_memory}"
-    )
+    raise DoesNotFit(excess or f"{compiled.name} has a race in its pipeline")
 
 
 def specialization(launch: Launch) -> tuple[tuple[Any, ...], ...]:
