@@ -27,11 +27,14 @@ def chunk(
     KEYS: int,
     per_channel: bool,
     shared_memory: int,
+    tensor_memory: bool,
     generic: bool,
 ) -> int:
     """A chunk's q and k must leave room for the rest. Only a generic variant has to fit."""
     if fine == "float32":
         return 32 if KEYS <= 128 else 16
+    if generic and per_channel and tensor_memory:
+        return 32  # whose products stay in registers: those of 64 can overflow it
     roomy = not generic or shared_memory > 200_000
     return 64 if KEYS <= 128 or roomy and work == "bfloat16" and not per_channel else 32
 
@@ -54,7 +57,14 @@ def team(group: int, delta: bool, per_channel: bool, TEAM_LIMIT: int) -> int:
 
 
 def columns(
-    CHUNK: int, K: int, V: int, sweeps: int, processors: int, generic: bool
+    CHUNK: int,
+    K: int,
+    V: int,
+    sweeps: int,
+    processors: int,
+    generic: bool,
+    delta: bool,
+    tensor_memory: bool,
 ) -> int:
     """The narrowest tile whose programs all run at once, if there is one."""
     if CHUNK < 64 or K > 128:
@@ -66,6 +76,8 @@ def columns(
         and sweeps * cdiv(V, 32) <= processors
     ):
         return 32  # see "Narrow tiles on Hopper" in docs/design.md
+    if delta and tensor_memory:
+        return 64  # the products of 128 columns overflow it
     return 128 if V > 64 and sweeps * cdiv(V, 64) > processors else 64
 
 
@@ -102,6 +114,7 @@ def _chunks(backward: bool) -> list[Knob]:
         # Narrower tiles go wrong on Hopper: see docs/design.md.
         Knob("fewest", "128 if delta and per_channel and fine == float16 else 64"),
         Knob("KEYS", "max(fewest, next_power_of_2(K))"),
+        Knob("tensor_memory", "cuda_capability >= 100 and cuda_capability < 120"),
         Knob("CHUNK", chunk),
         Knob("SLICE", key_slice),
         Knob("TEAM_LIMIT", limit, (4, 8, 16, 32)),

@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 import triton
-from conftest import GPU, ROOT
+from conftest import DEVICE, GPU, ROOT
 from fitting import kernfit
 from operation_calls import BF16, FAMILIES, GATED, LENGTH, assert_right, call
 
@@ -16,7 +16,11 @@ from kernfit import ops
 from kernfit.harness.cases import Case, typical_case
 from kernfit.harness.jobs import find_jobs
 from kernfit.harness.sampling import mapped
+from kernfit.harness.trial import Trial
+from kernfit.harness.workers import Pool
 from kernfit.spec import Size
+from kernfit.verify.checking import check
+from kernfit.verify.command import compile_jobs
 from kernfit.verify.subject import Subject
 
 HANDFUL = 6
@@ -154,6 +158,49 @@ def test_a_kernel_that_would_race_is_compiled_without_a_pipeline(tmp_path):
     module = tmp_path / "generated" / "linear_attention" / "generic.py"
     module.write_text(module.read_text().replace("= settled(state)", "= state"))
     assert stages() == [1]
+
+
+@pytest.mark.host
+@pytest.mark.compiles
+@pytest.mark.parametrize("direction", ["", "_backward"])
+@pytest.mark.parametrize("family", ["gated_delta_rule", "gated_delta_mixer"])
+def test_the_delta_rule_fits_a_b200s_tensor_memory(family, direction):
+    """bf16 at 4 × 4,096 with heads of 128, on the specialized variant itself."""
+
+    def serves(job):
+        variant = job.row().variant
+        wanted = dict(dtype="bfloat16", K=128, V=128, per_channel=False)
+        return wanted.items() <= variant.assumptions.items() and (
+            {"B": 4, "T": 4096} in variant.samples
+        )
+
+    jobs = find_jobs(ROOT / "kernels.toml", families=[family])
+    job = next(it for it in jobs if it.family == family + direction and serves(it))
+    with Pool(1, interpret=False) as pool:
+        ((_, report),) = pool.map(check, compile_jobs([job], ["sm_100"], 1, once=True))
+    assert report.calls and report.problems == report.notes == []
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("direction", ["", "_backward"])
+@pytest.mark.parametrize("family", ["gated_delta_rule", "gated_attention"])
+def test_the_short_chunks_of_a_card_with_tensor_memory_are_right(
+    family, direction, dtype, monkeypatch
+):
+    jobs = find_jobs(ROOT / "kernels.toml", families=[family])
+    subject = Subject(
+        next(it for it in jobs if it.family == family + direction and it.shard == 0)
+    )
+    given = dict(B=1, T=40, H=1, HV=1, K=40, V=20, per_channel=True, dtype=dtype)
+    given |= dict(l2norm=True, beta_activation="sigmoid")
+    case = typical_case(subject.source.spec, {}, given)
+    module = subject.package.module(f"{family}{direction}.generic")
+    monkeypatch.setattr(module, "chunk", lambda *_: 32)
+    trial = Trial(subject.package, subject.source, {}, case, DEVICE)
+    outcome = trial.run("generic")
+    first = outcome.runner.plan.launches[0]
+    assert first.args[first.kernel.arg_names.index("CHUNK")] == 32
+    assert all(error <= limit for error, limit in trial.errors(outcome).values())
 
 
 def specialization(launch):
