@@ -19,11 +19,14 @@ def at(place: str) -> Iterator[None]:
 
 
 def suggest(wrong: object, valid: Iterable[object]) -> str:
-    """The nearest valid name, and the others if they are few."""
+    """The valid name that this may be a slip for, and the others if they are few."""
     names = {str(name).lower(): str(name) for name in valid}
-    nearest = difflib.get_close_matches(str(wrong).lower()[:80], names, n=1, cutoff=0)
-    if not nearest:
+    if not names:
         return "nothing is valid here"
+    words = [it for it in names if not it.isdigit()]  # no number is a slip for another
+    nearest = difflib.get_close_matches(str(wrong).lower()[:80], words, 1, cutoff=0.4)
+    if not nearest:
+        return f"expected {'one of ' * (len(names) > 1)}{', '.join(names.values())}"
     listing = f" (valid: {', '.join(names.values())})" if 1 < len(names) <= 24 else ""
     return f"did you mean {names[nearest[0]]!r}?{listing}"
 

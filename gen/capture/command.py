@@ -1,6 +1,7 @@
 """`kernfit capture`: runs a program, and adds entries for the calls that it made."""
 
 import contextlib
+import functools
 import json
 import os
 import signal
@@ -15,6 +16,7 @@ from kernfit.config import appending
 from kernfit.config.reader import Config
 from kernfit.console import show, warn
 from kernfit.errors import UserError, quoted
+from kernfit.family.reading import MOST_BYTES
 from kernfit.files import editing
 
 
@@ -103,9 +105,14 @@ def _in_foreground() -> bool:
 
 def _read_logs(folder: Path) -> dict[str, list[Call]]:
     calls: dict[str, list[Call]] = {}
-    lines = {it for log in folder.iterdir() for it in log.read_bytes().splitlines()}
+    lines: set[bytes] = set()
+    for log in folder.iterdir():
+        # A long run repeats itself, so a log may be larger than memory.
+        with log.open("rb") as file:
+            lines.update(iter(functools.partial(file.readline, MOST_BYTES), b""))
     for line in lines:
-        with contextlib.suppress(ValueError):  # a process was killed in mid-line
+        # A process may have been killed in mid-line.
+        with contextlib.suppress(ValueError, RecursionError):
             operation, facts = json.loads(line)
             family = operation.removesuffix("_backward")
             calls.setdefault(family, []).append(Call(facts, family != operation))

@@ -11,6 +11,7 @@ from tomlkit.exceptions import TOMLKitError
 
 from kernfit.config.reader import FORMAT, Config, encoding_of, parse_config, read_text
 from kernfit.config.spelling import word
+from kernfit.family.reading import read_bytes
 from kernfit.files import write_file
 
 Table = Mapping[tuple[str, ...], Any]  # values by dotted key
@@ -87,7 +88,7 @@ def append(
         above = "".join(f"# {it}\n" for it in comments if it)
         text += f"\n{above}{entry_text(family, table)}".replace("\n", newline)
     parse_config(text, path)
-    before = path.read_bytes() if path.exists() else b""
+    before = read_bytes(path) if path.exists() else b""
     if before.startswith(codecs.BOM_UTF16_BE):
         write_file(path, codecs.BOM_UTF16_BE + text.encode("utf-16-be"))
     else:

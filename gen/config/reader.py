@@ -3,7 +3,6 @@
 import codecs
 import os
 import re
-import tomllib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -23,6 +22,7 @@ from kernfit.config.variants import (
 from kernfit.errors import UserError, at, quoted
 from kernfit.family.loading import Source, load_families
 from kernfit.family.modules import with_dependencies
+from kernfit.family.reading import parse_toml, read_bytes
 
 FORMAT = 1
 MOST_VARIANTS = 10_000
@@ -55,7 +55,7 @@ class Config:
 def read_text(path: Path) -> str:
     """The file's text, however an editor encoded it. Line ends are left alone."""
     try:
-        data = path.read_bytes()
+        data = read_bytes(path)
     except FileNotFoundError:
         raise UserError(f"{path}: no such file; `kernfit init` writes one") from None
     except OSError as problem:
@@ -130,10 +130,10 @@ def parse_config(text: str, path: Path) -> Config:
 
 def _document(text: str, path: Path) -> dict[str, Any]:
     try:
-        document = tomllib.loads(text)
-        repr(document)  # fails on a number too long, or a table too deep, to quote
+        document = parse_toml(text, path)
+        repr(document)  # fails on a number too long to quote
         return document
-    except (ValueError, RecursionError) as problem:
+    except ValueError as problem:
         match = re.search(r"at line (\d+)", str(problem))
         if not match:
             raise UserError(f"{path}: not valid TOML: {problem}") from None

@@ -13,6 +13,7 @@ from kernfit.config.variants import Variant
 from kernfit.errors import UserError, quoted
 from kernfit.family.jinja import template_files
 from kernfit.family.loading import Source
+from kernfit.family.reading import parse_json, read_bytes, read_source
 from kernfit.files import write_file
 from kernfit.spec import Knob, Value
 
@@ -34,7 +35,7 @@ def template_hash(source: Source) -> str:
     """Of all templates within a family's reach. No record is judged by it."""
     digest = hashlib.sha256()
     for path in [source.folder / "family.py", *template_files(source.folder)]:
-        digest.update(path.read_text("utf-8-sig").encode())
+        digest.update(read_source(path).encode())
     return digest.hexdigest()[:16]
 
 
@@ -45,10 +46,10 @@ def path_of(project: Path, architecture: str, source: Source) -> Path:
 def read_records(path: Path) -> Records:
     if not path.exists():
         return {}
-    data = path.read_bytes()
+    data = read_bytes(path)
     try:
-        document = json.loads(data)
-    except (ValueError, RecursionError) as problem:
+        document = parse_json(data, path)
+    except ValueError as problem:
         hint = conflict_hint(data.decode(errors="replace"))
         raise UserError(f"{path}: not valid JSON: {problem}{hint}") from None
     version = document.get("format") if isinstance(document, dict) else None

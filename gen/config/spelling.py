@@ -89,7 +89,9 @@ def choice(value: object, choices: Sequence[Value], also: Sequence[str] = ()) ->
         if found:
             return it
     valid = [SHORT_DTYPES.get(str(it), spelled(it)) for it in choices]
-    if len(text) > 5:
+    if all(type(it) is int for it in choices):
+        valid.sort(key=int)
+    elif len(text) > 5:
         valid = list(map(spelled, choices))
     raise UserError(f"{quoted(value)} is not valid; {suggest(text, [*valid, *also])}")
 

@@ -9,6 +9,7 @@ from kernfit.emit.heading import heading
 from kernfit.emit.printing import module_text
 from kernfit.errors import UserError
 from kernfit.family import jinja
+from kernfit.family.reading import too_deep_for_python
 from kernfit.spec import (
     Derived,
     DerivedSize,
@@ -70,7 +71,9 @@ def render_variant(
         top = heading(variant, scope, fixed_knobs(variant, scope))
         context = _context(variant, scope)
         linker.read(syntax.parse(jinja.render(source.folder, source.template, context)))
-        functions = linker.link(scope, statements)
+        text = module_text(linker.link(scope, statements))
+    except (RecursionError, MemoryError):  # the latter of the parser's own stack
+        raise too_deep_for_python(source.folder / source.template) from None
     except SyntaxError as problem:
         line = (problem.text or "").strip()
         where = place(problem.lineno or 0, line)
@@ -84,7 +87,7 @@ def render_variant(
         raise UserError(f"{where}: {fault.message} (in {variant.label})") from fault
     if warnings is not None:
         warnings += [f"{place(line, '')}: {it}" for line, it in scope.notes.warnings]
-    return top + module_text(functions)
+    return top + text
 
 
 def host_scope(

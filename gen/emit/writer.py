@@ -47,7 +47,10 @@ def _read(path: Path) -> tuple[str, str] | None:
     """A generator's file as text, and how it was edited, if it was; None for any other."""
     if path.is_symlink() or not path.is_file():
         return None
-    text = path.read_text("utf-8-sig", errors="replace")
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        text = file.read(4096)  # enough to tell, as a user's file may be of any size
+        if OWNED.match(text) or _OPENS_CONFLICT.match(text):
+            text += file.read()
     if match := OWNED.match(text):
         return text, EDITED if _digest(text[match.end() :]) != match[1] else ""
     if _OPENS_CONFLICT.match(text) and _SIDE_IS_OWNED.search(text):

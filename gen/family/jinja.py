@@ -3,16 +3,18 @@
 import functools
 import re
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Self
 
 import jinja2
 from jinja2.ext import Extension
 from jinja2.lexer import Token, TokenStream
+from jinja2.loaders import split_template_path
 
 from kernfit.errors import UserError
 from kernfit.family.loading import KERNELS
+from kernfit.family.reading import read_source, too_deep_for_python
 
 OPENS, CLOSES = "\ue000", "\ue001"  # of private use, so in no template
 MARKED = re.compile(f"{OPENS}([^{CLOSES}]*){CLOSES}")
@@ -88,7 +90,7 @@ class Number(int):
 def environment(folder: Path, marked: bool = False) -> jinja2.Environment:
     """Looks in a family's folder, then in `_shared` beside it, then in the built-in one."""
     return jinja2.Environment(
-        loader=jinja2.FileSystemLoader(_roots(folder), "utf-8-sig"),
+        loader=jinja2.FunctionLoader(functools.partial(_load, folder)),
         undefined=jinja2.StrictUndefined,
         extensions=[AutoIndent, Origins] if marked else [AutoIndent],
         trim_blocks=True,
@@ -97,9 +99,26 @@ def environment(folder: Path, marked: bool = False) -> jinja2.Environment:
     )
 
 
+def _load(folder: Path, name: str) -> tuple[str, str, Callable[[], bool]] | None:
+    """A template's text, its path, and a test of whether it is unchanged."""
+    paths = (it.joinpath(*split_template_path(name)) for it in _roots(folder))
+    if (path := next(filter(Path.is_file, paths), None)) is None:
+        return None
+    written = path.stat().st_mtime_ns
+    return (
+        read_source(path),
+        str(path),
+        lambda: path.is_file() and path.stat().st_mtime_ns == written,
+    )
+
+
 def render(folder: Path, template: str, context: dict[str, Any]) -> str:
     try:
         return environment(folder).get_template(template).render(context)
+    except UserError:
+        raise
+    except RecursionError:
+        raise too_deep_for_python(folder / template) from None
     except Exception as problem:
         frames = traceback.extract_tb(problem.__traceback__)
         places = [
@@ -137,7 +156,7 @@ def locate(folder: Path, template: str, text: str) -> str:
     """The template and line where this text first stands, outside comments."""
     pattern = re.compile(rf"(?<![\w.]){re.escape(text)}" + r"\b" * text[-1:].isalnum())
     for path in [folder / template, *template_files(folder)]:
-        for number, line in enumerate(path.read_text("utf-8").split("\n"), 1):
+        for number, line in enumerate(read_source(path).split("\n"), 1):
             if pattern.search(line.partition("#")[0]):
                 return f"{path}:{number}"
     return str(folder / template)

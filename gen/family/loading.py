@@ -12,6 +12,7 @@ from kernfit import templates
 from kernfit.errors import UserError
 from kernfit.family.conventions import with_conventions
 from kernfit.family.expressions import checked, names_in
+from kernfit.family.reading import read_bytes
 from kernfit.spec import (
     Backward,
     Declaration,
@@ -81,8 +82,9 @@ def run_file(path: Path) -> ModuleType:
     )
     assert spec is not None
     module = importlib.util.module_from_spec(spec)
+    source = read_bytes(path)
     try:
-        exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
+        exec(compile(source, path, "exec", dont_inherit=True), vars(module))
     except Exception as problem:
         frames = traceback.extract_tb(problem.__traceback__)
         lines = [f":{it.lineno}" for it in frames if it.filename == str(path)]

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from kernfit.errors import UserError
 from kernfit.family.loading import Source
+from kernfit.family.reading import read_source, too_deep_for_python
 
 NOT_COPIED = ("__init__.py", "family.py", "reference.py")
 _parsed = functools.lru_cache(maxsize=512)(ast.parse)
@@ -34,13 +35,13 @@ def copied_modules(source: Source) -> list[Path]:
 
 def read_module(path: Path) -> tuple[str, ast.Module]:
     """A broken module must not replace one that works. The tree is shared: do not change it."""
+    text = read_source(path)
     try:
-        text = path.read_text("utf-8-sig")
         return text, _parsed(text)
     except SyntaxError as problem:
         raise UserError(f"{path}:{problem.lineno}: {problem.msg}") from None
-    except UnicodeDecodeError:
-        raise UserError(f"{path}: not UTF-8; save the file as UTF-8") from None
+    except (RecursionError, MemoryError):  # the latter of the parser's own stack
+        raise too_deep_for_python(path) from None
 
 
 def package_imports(source: Source) -> Iterator[Import]:

@@ -1,15 +1,18 @@
 """`kernfit init --model`: entries for a model, from its `config.json`."""
 
-import json
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from kernfit.config import appending
 from kernfit.config.entries import Entry
 from kernfit.config.spelling import choice
+from kernfit.console import warn
 from kernfit.errors import UserError, at, quoted
+from kernfit.family.reading import parse_json, read_bytes
 from kernfit.files import editing
+from kernfit.spec import Value
 from kernfit.templates._declarations import model_configs, model_entries
 
 FILE = "config.json"
@@ -19,13 +22,13 @@ DTYPES = ("bfloat16", "float16", "float32")
 def add_model(path: Path, model: str, dtype: str | None) -> tuple[int, int]:
     """Add what the config lacks, starting one if need be. Counts those, and all."""
     with at("--dtype"):
-        chosen: object = dtype and choice(dtype, DTYPES)
+        chosen = [choice(dtype, DTYPES)] if dtype else []
     file = _find(model)
+    values = _load(file)
     with at(str(file) if os.path.exists(os.path.expanduser(model)) else model):
-        layer, stated = model_configs.read(_load(file))
-        with at("dtype"):
-            chosen = chosen or stated and choice(stated, DTYPES)
-    wanted = model_entries.entries(layer, chosen)
+        layer, stated = model_configs.read(values)
+        chosen = chosen or _dtypes(stated)
+    wanted = [it for each in chosen for it in model_entries.entries(layer, each)]
     path.parent.mkdir(parents=True, exist_ok=True)
     with editing(path):
         config = appending.current_config(path)
@@ -41,6 +44,26 @@ def add_model(path: Path, model: str, dtype: str | None) -> tuple[int, int]:
         if new:
             appending.append(path, new)
     return len(new), len(wanted)
+
+
+def _dtypes(stated: Mapping[str, object]) -> list[Value]:
+    """Each that transformers may load the model in. None stands for any."""
+    found: dict[Value, str] = {}
+    for key, value in stated.items():
+        try:
+            found.setdefault(choice(value, DTYPES), key)
+        except UserError:
+            raise UserError(
+                f"{key} is {quoted(value)}; expected {', '.join(DTYPES)} or auto. "
+                "--dtype says what the model runs in instead"
+            ) from None
+    if len(found) > 1:
+        (inner, text_key), (outer, key) = found.items()
+        warn(
+            f"AutoModelForCausalLM loads this model in {inner}, its {text_key}, and the "
+            f"multimodal classes in {outer}, its {key}. Both get entries; --dtype picks one"
+        )
+    return list(found) or [None]
 
 
 def _find(model: str) -> Path:
@@ -65,11 +88,11 @@ def _find(model: str) -> Path:
 
 def _load(file: Path) -> dict[str, Any]:
     try:
-        values = json.loads(file.read_bytes())
+        values = parse_json(read_bytes(file), file)
     except OSError as problem:
-        raise UserError(str(problem.strerror)) from None
+        raise UserError(f"{file}: {problem.strerror}") from None
     except ValueError as problem:
-        raise UserError(f"not valid JSON: {problem}") from None
+        raise UserError(f"{file}: not valid JSON: {problem}") from None
     if not isinstance(values, dict):
-        raise UserError(f"holds {quoted(values)}; expected an object")
+        raise UserError(f"{file}: holds {quoted(values)}; expected an object")
     return values

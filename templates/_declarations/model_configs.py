@@ -8,6 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from kernfit.errors import UserError, quoted
+from kernfit.spec import Size
+from kernfit.templates._declarations import recurrences
+from kernfit.templates.causal_conv1d.family import WINDOW
 
 
 @dataclass(frozen=True)
@@ -43,58 +46,86 @@ class ShortConv:
 Layer = Delta | Mamba | ShortConv
 
 
+_AXES = {it.name: it for it in (*recurrences.HEADS, *WINDOW) if isinstance(it, Size)}
+MOST = 2**31 - 1  # of a size that its family does not limit
+MOST_VALUE_HEADS = 256  # to a key head of the delta rule
+
+
 class Keys:
     """A config's values. Of several names for one, the first that is set counts."""
 
-    def __init__(self, values: Mapping[str, Any]) -> None:
-        self.values = values
+    def __init__(self, values: Mapping[str, Any], prefix: str = "") -> None:
+        self.values, self.prefix = values, prefix
 
-    def size(self, names: str, default: int) -> int:
-        name, value = self._first(names, default)
-        if type(value) is not int or value < 1:
+    def size(self, names: str, default: int, axis: str = "H") -> int:
+        """Within what the operations take for this axis of theirs."""
+        name, value = self.first(names, default)
+        choices = _AXES[axis].choices or (1, _AXES[axis].maximum or MOST)
+        least, most = min(choices), max(choices)
+        if type(value) is not int or not least <= value <= most:
             raise UserError(
-                f"{name} is {quoted(value)}; expected a whole number from 1"
+                f"{name} is {quoted(value)}; expected a whole number from {least} to {most}"
             )
         return value
 
+    def heads(
+        self, few: tuple[str, int], many: tuple[str, int], most: int = MOST
+    ) -> tuple[int, int]:
+        """Two counts of heads, by names and default. Up to `most` of `many` share one of `few`."""
+        H, HV = self.size(*few), self.size(*many)
+        if HV % H or HV > most * H:
+            limit = f", and at most {most} times that" * (HV > most * H)
+            raise UserError(
+                f"{self.first(*many)[0]} is {HV}; "
+                f"expected a multiple of {self.first(*few)[0]}, which is {H}{limit}"
+            )
+        return H, HV
+
     def flag(self, names: str, default: bool) -> bool:
-        name, value = self._first(names, default)
+        name, value = self.first(names, default)
         if not isinstance(value, bool):
             raise UserError(f"{name} is {quoted(value)}; expected true or false")
         return value
 
     def table(self, name: str) -> "Keys":
         value = self.values.get(name) or {}
+        name = self.prefix + name
         if not isinstance(value, Mapping):
             raise UserError(f"{name} is {quoted(value)}; expected an object")
-        return Keys(value)
+        return Keys(value, f"{name}.")
 
-    def _first(self, names: str, default: Any) -> tuple[str, Any]:
-        given = [
-            it for it in names.split() if self.values.get(it) not in (None, "auto")
-        ]
-        return (given[0], self.values[given[0]]) if given else (names, default)
+    def first(self, names: str, default: Any) -> tuple[str, Any]:
+        """The value, and what a message calls it."""
+        for name in names.split():
+            if self.values.get(name) not in (None, "auto"):
+                return self.prefix + name, self.values[name]
+        return f"the default of {self.prefix}{names.split()[0]}", default
 
 
 def _qwen(keys: Keys) -> Delta:
+    heads = ("linear_num_key_heads", 16), ("linear_num_value_heads", 32)
     return Delta(
-        keys.size("linear_num_key_heads", 16),
-        keys.size("linear_num_value_heads", 32),
-        keys.size("linear_key_head_dim", 128),
-        keys.size("linear_value_head_dim", 128),
-        keys.size("linear_conv_kernel_dim", 4),
+        *keys.heads(*heads, MOST_VALUE_HEADS),
+        keys.size("linear_key_head_dim", 128, "K"),
+        keys.size("linear_value_head_dim", 128, "V"),
+        keys.size("linear_conv_kernel_dim", 4, "W"),
     )
 
 
 def _olmo(keys: Keys) -> Delta:
-    H = keys.size("linear_num_key_heads num_attention_heads", 30)
-    K = keys.size("linear_key_head_dim", 3 * keys.size("hidden_size", 3840) // (4 * H))
+    H, HV = keys.heads(
+        ("linear_num_key_heads num_attention_heads", 30),
+        ("linear_num_value_heads num_attention_heads", 30),
+        MOST_VALUE_HEADS,
+    )
+    share = 3 * keys.size("hidden_size", 3840) // (4 * H)
+    K = keys.size("linear_key_head_dim", share, "K")
     return Delta(
         H,
-        keys.size("linear_num_value_heads num_attention_heads", 30),
+        HV,
         K,
-        keys.size("linear_value_head_dim", 2 * K),
-        keys.size("linear_conv_kernel_dim", 4),
+        keys.size("linear_value_head_dim", 2 * K, "V"),
+        keys.size("linear_conv_kernel_dim", 4, "W"),
         doubled=keys.flag("linear_allow_neg_eigval", True),
     )
 
@@ -102,42 +133,41 @@ def _olmo(keys: Keys) -> Delta:
 def _kimi(keys: Keys) -> Delta:
     own = keys.table("linear_attn_config")
     heads = own.size("num_heads", keys.size("linear_num_heads", 32))
-    size = own.size("head_dim", keys.size("linear_head_dim", 128))
-    W = own.size("short_conv_kernel_size", keys.size("linear_conv_kernel_dim", 4))
+    size = own.size("head_dim", keys.size("linear_head_dim", 128, "K"), "K")
+    W = keys.size("linear_conv_kernel_dim", 4, "W")
+    W = own.size("short_conv_kernel_size", W, "W")
     return Delta(heads, heads, size, size, W, per_channel=True)
 
 
 def _mamba2(keys: Keys) -> Mamba:
     return Mamba(
-        keys.size("n_groups", 8),
-        keys.size("num_heads", 128),
-        keys.size("state_size", 128),
-        keys.size("head_dim", 64),
-        keys.size("conv_kernel", 4),
+        *keys.heads(("n_groups", 8), ("num_heads", 128)),
+        keys.size("state_size", 128, "K"),
+        keys.size("head_dim", 64, "V"),
+        keys.size("conv_kernel", 4, "W"),
         keys.flag("use_conv_bias", True),
     )
 
 
 def _nemotron(keys: Keys) -> Mamba:
     return Mamba(
-        keys.size("mamba_n_groups n_groups", 8),
-        keys.size("mamba_num_heads", 128),
-        keys.size("ssm_state_size", 128),
-        keys.size("mamba_head_dim", 64),
-        keys.size("mamba_d_conv conv_kernel", 4),
+        *keys.heads(("mamba_n_groups n_groups", 8), ("mamba_num_heads", 128)),
+        keys.size("ssm_state_size", 128, "K"),
+        keys.size("mamba_head_dim", 64, "V"),
+        keys.size("mamba_d_conv conv_kernel", 4, "W"),
         keys.flag("mamba_conv_bias use_conv_bias", True),
     )
 
 
 def _granite(keys: Keys, channels: int | None = None, **norm: bool) -> Mamba:
-    heads = keys.size("mamba_n_heads", 128)
+    groups, heads = keys.heads(("mamba_n_groups", 1), ("mamba_n_heads", 128))
     channels = channels or keys.size("mamba_expand", 2) * keys.size("hidden_size", 4096)
     return Mamba(
-        keys.size("mamba_n_groups", 1),
+        groups,
         heads,
-        keys.size("mamba_d_state", 256),
-        keys.size("mamba_d_head", channels // heads),
-        keys.size("mamba_d_conv", 4),
+        keys.size("mamba_d_state", 256, "K"),
+        keys.size("mamba_d_head", channels // heads, "V"),
+        keys.size("mamba_d_conv", 4, "W"),
         keys.flag("mamba_conv_bias", True),
         **norm,
     )
@@ -154,7 +184,7 @@ def _falcon(keys: Keys) -> Mamba:
 
 
 def _lfm2(keys: Keys) -> ShortConv:
-    width, bias = keys.size("conv_L_cache", 3), keys.flag("conv_bias", False)
+    width, bias = keys.size("conv_L_cache", 3, "W"), keys.flag("conv_bias", False)
     return ShortConv(keys.size("hidden_size", 2560), width, bias)
 
 
@@ -172,10 +202,16 @@ READERS: dict[str, Callable[[Keys], Layer]] = {
 }
 
 
-def read(config: Mapping[str, Any]) -> tuple[Layer, object]:
-    """The layer, and the dtype that the config states, if any."""
-    text = Keys(config).table("text_config").values  # of a multimodal model
-    values = text or config
+def read(config: Mapping[str, Any]) -> tuple[Layer, dict[str, object]]:
+    """The layer, and by their keys the dtypes that the config states.
+
+    transformers takes that of `text_config` for the language model alone, and the outer one
+    for the whole of a multimodal model.
+    """
+    outer = Keys(config)
+    text = outer.table("text_config")
+    keys = text if text.values else outer
+    values = keys.values
     name = values.get("model_type", config.get("model_type"))
     if name is None:
         raise UserError("there is no model_type; expected a config of transformers")
@@ -187,8 +223,8 @@ def read(config: Mapping[str, Any]) -> tuple[Layer, object]:
         )
     if not _has_recurrent_layer(values):
         raise UserError(f"this {name} model has no recurrent layer for kernfit to run")
-    stated = (it.get(key) for it in (config, text) for key in ("dtype", "torch_dtype"))
-    return reader(Keys(values)), next(filter(None, stated), None)
+    stated = dict(it.first("dtype torch_dtype", None) for it in (text, outer))
+    return reader(keys), {key: it for key, it in stated.items() if it}
 
 
 def _has_recurrent_layer(values: Mapping[str, Any]) -> bool:

@@ -140,7 +140,7 @@ def test_a_wrong_entry_is_named(tmp_path, line, cause):
         ("[[mul_sum]]\ncols =\xa04", "replace the no-break space"),
         ("[[mul_sum]]\ncols = [1,", "not valid TOML"),
         ("[[mul_sum]]\ncols = 0x" + "f" * 5000, "not valid TOML"),
-        ("a = " + "[" * 5000, "not valid TOML"),
+        ("a = " + "[" * 5000, "nested deeper than the limit"),
         (b"\n# caf\xe9\n", ":2: not UTF-8"),
         (
             "[[linear_attention]]\nK = 1024",

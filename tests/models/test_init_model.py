@@ -1,6 +1,8 @@
 """`kernfit init --model`."""
 
+import itertools
 import json
+import re
 import sys
 import tomllib
 from pathlib import Path
@@ -13,10 +15,13 @@ from generating import kernfit, python
 from tiny_models import ARCHITECTURES, assert_near, cached, config_of, stock, tokens
 
 from kernfit import accelerate
+from kernfit.config.appending import nested
+from kernfit.config.entries import Entry
 from kernfit.config.reader import load_config
+from kernfit.errors import UserError
 from kernfit.harness.loading import load_package
 from kernfit.kernels._shared.dispatch.dispatcher import Dispatcher
-from kernfit.templates._declarations import model_configs
+from kernfit.templates._declarations import model_configs, model_entries
 from kernfit.templates._shared.assumptions import broken
 
 CONFIG = Path("kernels.toml")
@@ -144,14 +149,14 @@ def test_configs_as_their_makers_publish_them():
     }
     assert layer(model_type="qwen3_5", text_config=text) == (
         model_configs.Delta(16, 48, 128, 128, 4),
-        "bfloat16",
+        {"text_config.dtype": "bfloat16"},
     )
     own = {"head_dim": 64, "num_heads": 8, "short_conv_kernel_size": 3}
     assert layer(
         model_type="kimi_linear", linear_attn_config=own, torch_dtype="float16"
     ) == (
         model_configs.Delta(8, 8, 64, 64, 3, per_channel=True),
-        "float16",
+        {"torch_dtype": "float16"},
     )
     nemotron = dict(mamba_n_groups=4, mamba_d_conv=2, hybrid_override_pattern="M-*")
     assert layer(model_type="nemotron_h", **nemotron)[0] == model_configs.Mamba(
@@ -189,14 +194,104 @@ def test_a_config_json_as_an_editor_saves_it(encoding):
         ({"d_model": 768}, "there is no model_type"),
         ([], "holds []; expected an object"),
         ({"model_type": "mamba2", "head_dim": "64"}, "head_dim is '64'; expected a"),
-        ({"model_type": "mamba2", "state_size": 512}, "256"),
-        ({"model_type": "lfm2", "dtype": "int8"}, "dtype: 'int8'"),
+        (
+            {"model_type": "mamba2", "conv_kernel": 16},
+            "conv_kernel is 16; expected a whole number from 2 to 8",
+        ),
+        (
+            {"model_type": "qwen3_5", "text_config": {"linear_key_head_dim": 512}},
+            "text_config.linear_key_head_dim is 512; expected a whole number from 1 to 256",
+        ),
+        (
+            {"model_type": "olmo_hybrid", "hidden_size": 8},
+            "the default of linear_key_head_dim is 0; expected",
+        ),
+        (
+            {"model_type": "mamba2", "num_heads": 12},
+            "num_heads is 12; expected a multiple of the default of n_groups, which is 8",
+        ),
+        (
+            {"model_type": "qwen3_next", "linear_num_value_heads": 16 * 257},
+            "which is 16, and at most 256 times that",
+        ),
+        (
+            {"model_type": "lfm2", "torch_dtype": "int8"},
+            "torch_dtype is 'int8'; expected bfloat16, float16, float32 or auto",
+        ),
     ],
 )
 def test_a_model_that_is_not_ours_gets_a_message_and_no_config(values, message):
     outcome = initialized(values)
     assert outcome.status == 2 and message in outcome.err
     assert [it.name for it in Path().iterdir()] == ["config.json"]
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_a_size_that_is_refused_is_named_by_its_key(name, monkeypatch):
+    """Whatever the reader lets through, the families take."""
+    values, asked = config_of(name).to_dict(), set()
+    first = model_configs.Keys.first
+
+    def noting(self, names, default):
+        asked.update(names.split())
+        return first(self, names, default)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(model_configs.Keys, "first", noting)
+        model_configs.read(values)
+    sources = {it.name: it for it in load_config(ROOT / "kernels.toml").sources}
+    sizes = [it for it in asked if type(values.get(it)) is int]
+    assert sizes
+    for key, size in itertools.product(sizes, (0, 1, 9, 257, 513, 2**70)):
+        try:
+            layer, _ = model_configs.read(values | {key: size})
+        except UserError as problem:
+            assert re.search(
+                rf"{key}( is|, which is) {size}\b|^the default", str(problem)
+            )
+            continue
+        for family, keys, _ in model_entries.entries(layer, "bfloat16")[:1]:
+            table = nested({tuple(k.split(".")): it for k, it in keys.items()})
+            assert list(Entry(sources[family], table, key).variants())
+
+
+def dtypes_written():
+    entries = tomllib.loads(CONFIG.read_text())["gated_delta_mixer"]
+    return {it.get("dtype") for it in entries}
+
+
+def test_auto_is_any_dtype():
+    assert initialized({"model_type": "qwen3_next", "torch_dtype": "auto"}).status == 0
+    assert dtypes_written() == {None}
+
+
+def test_an_outer_dtype_that_differs_from_the_text_models():
+    vision = dict(
+        depth=1, hidden_size=8, intermediate_size=8, num_heads=1, out_hidden_size=8
+    )
+    text = config_of("qwen3_5").to_dict()
+    config = transformers.Qwen3_5Config(text_config=text, vision_config=vision)
+    transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(
+        "model"
+    )
+    values = json.loads(Path("model/config.json").read_text()) | {"dtype": "float32"}
+    values["text_config"]["dtype"] = "bfloat16"
+    Path("model/config.json").write_text(json.dumps(values))
+    loaded = [
+        {it.dtype for it in cls.from_pretrained("model").parameters()}
+        for cls in (
+            transformers.AutoModelForCausalLM,
+            transformers.AutoModelForImageTextToText,
+        )
+    ]
+    assert loaded == [{torch.bfloat16}, {torch.float32}]
+
+    outcome = kernfit("init", "--model", "model")
+    assert "AutoModelForCausalLM loads this model in bfloat16" in outcome.err
+    assert dtypes_written() == {"bfloat16", "float32"}
+    CONFIG.unlink()
+    assert not kernfit("init", "--model", "model", "--dtype", "bf16").err
+    assert dtypes_written() == {"bfloat16"}
 
 
 def test_a_name_is_looked_up_on_the_hub(monkeypatch):
