@@ -81,17 +81,21 @@ def share(x, N: tl.constexpr):
     tl.store(x + tl.arange(0, N), values / tl.sum(values))
 
 @triton.jit
-def product(x, N: tl.constexpr):
-    rows, inner, columns = tl.arange(0, 256)[:, None], tl.arange(0, 16), tl.arange(0, N)
-    left, right = tl.load(x + rows * 16 + inner), tl.load(x + inner[:, None] * N + columns)
-    tl.store(x + rows * N + columns, tl.dot(left, right))
+def products(x, N: tl.constexpr):
+    rows = x + tl.arange(0, 128)[:, None] * 1024
+    at, inner = rows + tl.arange(0, N), tl.arange(0, 16)
+    a, b, c = tl.load(at).to(tl.float32), tl.load(at + N).to(tl.float32), tl.zeros([128, N], tl.float32)
+    for step in range(tl.num_programs(0)):
+        left, right = tl.load(rows + step + inner), tl.load(x + inner[:, None] * N + tl.arange(0, N))
+        a, b, c = tl.dot(left, right, a), tl.dot(left, right, b), tl.dot(left, right, c)
+    tl.store(at, a * b * c)
 
 for target, kernel, kind, N, options in [
     (("cuda", 80, 32), share, "*fp32", 2**16, dict(num_warps=32, maxnreg=168)),
     (("cuda", 80, 32), share, "*fp32", 2**16, dict(num_warps=32)),
     (("hip", "gfx942", 64), share, "*fp32", 2**11, dict(num_warps=32)),
-    (("cuda", 100, 32), product, "*fp16", 512, dict(num_warps=8)),
-    (("cuda", 100, 32), product, "*fp16", 256, dict(num_warps=8)),
+    (("cuda", 100, 32), products, "*fp16", 256, dict(num_warps=8)),
+    (("cuda", 100, 32), products, "*fp16", 128, dict(num_warps=8)),
 ]:
     arguments = [(kind, 16), ("constexpr", N)]
     print(exceeded(compile_for(GPUTarget(*target), kernel, arguments, **options), 2**20))
@@ -107,7 +111,7 @@ def test_real_kernels_that_a_card_would_refuse(tmp_path):
         "share needs registers; the card has 65536",
         "None",
         "share needs threads; the card has 1024",
-        "product needs columns of tensor memory; the card has 512",
+        "products needs columns of tensor memory; the card has 512",
         "None",
     ]
 
