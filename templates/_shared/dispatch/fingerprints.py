@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Hashable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from typing import Any
 
@@ -102,7 +103,15 @@ def guard_of(tensors: list[torch.Tensor]) -> Check | None:
 
 @functools.cache
 def _guards_work() -> bool:
-    """The guard is private to torch, so it is used only if it tells these apart."""
+    """The guard is private to torch, so it is used only if it tells tensors apart.
+
+    A thread of its own is free of the caller's modes: a compiled graph's first run hides lazy bits.
+    """
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(_tells_apart).result()
+
+
+def _tells_apart() -> bool:
     try:
         x = torch.empty(2, 2, dtype=torch.complex64, device="cpu")
         others = [
