@@ -9,7 +9,7 @@ from operation_calls import forget
 from torch.autograd import forward_ad
 
 from kernfit import ops
-from kernfit.kernels._shared.dispatch import repeats
+from kernfit.kernels._shared.dispatch import fingerprints, repeats
 from kernfit.kernels._shared.launch import launcher
 from kernfit.kernels.causal_conv1d.op import OPERATION
 
@@ -81,6 +81,19 @@ def test_a_bad_argument_is_still_named(repeat, weight):
         result(call(weight=weight))
 
 
+def test_it_has_its_way_after_a_compiled_call(repeat):
+    fingerprints._guards_work.cache_clear()
+    torch.compiler.reset()
+    fast = torch.compile(
+        lambda x: [ops.causal_conv1d(x, x[0, :, :2] + it)[0] for it in range(2)],
+        backend="aot_eager",
+        fullgraph=True,
+    )
+    fast(full(2, 1, 4, 4).to(torch.bfloat16))
+    assert fingerprints._guards_work.cache_info().currsize == 1
+    assert repeat(call()).unique().tolist() == [6]
+
+
 def test_a_gradient_is_not_lost(repeat):
     weight = taps(3)
     repeat(call(weight=weight))
@@ -125,7 +138,10 @@ def test_it_launches_what_its_launcher_does(monkeypatch):
     dispatcher = SimpleNamespace(
         switches=lambda *_: [], signature=SimpleNamespace(stateful=list)
     )
-    found = SimpleNamespace(run=run), [0, x.data_ptr()]
+    found = SimpleNamespace(run=run, call=SimpleNamespace(spans=None)), [
+        0,
+        x.data_ptr(),
+    ]
     repeated = repeats._repeat(dispatcher, [None, x], *found)
     for absent, made in (repeated([None, x]), run([None, x], found[1])):
         assert absent is None and made.data_ptr() == 1000

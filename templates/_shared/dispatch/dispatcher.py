@@ -20,6 +20,7 @@ from ..signature import Arguments, Result, Signature, Tensors
 from ..tracing.integers import Untraceable
 from ..tracing.shortcuts import Shortcuts
 from .fingerprints import Fingerprints, Key, fingerprint, stand_ins
+from .overlap import Spans, refuse_overlaps, spans_of
 from .recording import record
 from .slabs import in_slabs
 from .steering import STEERING
@@ -38,6 +39,7 @@ class Call:
     facts: Facts
     results: Sequence[Result | None]
     device: torch.device
+    spans: Spans | None = None
 
 
 @dataclass(slots=True)
@@ -112,7 +114,9 @@ class Dispatcher:
         decision, pointers = found or self._decide(tensors, options, forced)
         if decision.variant.generic and not forced:
             self._refuse_if_strict(decision.call)
-        facts = decision.call.facts
+        facts, spans = decision.call.facts, decision.call.spans
+        if spans:
+            refuse_overlaps(self.signature, tensors, spans, pointers)
         for index, check, label, size in self._checked:
             if (integers := tensors[index]) is not None and enabled("KERNFIT_CHECK"):
                 check(integers, facts[size], label, size)
@@ -141,7 +145,8 @@ class Dispatcher:
         facts = self.signature.facts(arguments)
         check_states(self.signature, tensors)
         device = common_device(self.signature.inputs, tensors)
-        return Call(facts, self.signature.results(facts, arguments), device)
+        results = self.signature.results(facts, arguments)
+        return Call(facts, results, device, spans_of(self.signature, tensors))
 
     def choose(
         self,

@@ -18,6 +18,7 @@ from ..private_triton import STREAM, profiled
 from ..signature import Tensors
 from .dispatcher import Decision, Dispatcher, enabled
 from .fingerprints import MOST_ALIKE, guard_of
+from .overlap import Spans, layout_of, overlap
 
 FIRST = 16  # calls that pay for making one
 MOST_KEYS = 1024
@@ -75,6 +76,8 @@ def _repeat(
         *(f"p{at} = t{at}.data_ptr()" for at in given),
         f"if {' or '.join(f'p{at} & 15 != {pointers[at] & 15}' for at in given)}: return",
     ]
+    if spans := decision.call.spans:
+        lines += _overlaps(spans, tensors, name)
     if type(decision.run) is Launcher:
         lines += _launches(decision.run, len(tensors), name)
     else:
@@ -83,6 +86,19 @@ def _repeat(
     if states := [f"t{at}," for at in dispatcher.signature.stateful() if at in given]:
         lines.append(f"{name(increment_versions)}(({' '.join(states)}))")
     return _maker(len(constants), (*lines, "return made"))(*constants)
+
+
+def _overlaps(spans: Spans, tensors: Tensors, name: Name) -> Iterator[str]:
+    """Leaves a call whose state shares memory to the long way, which says so."""
+    states, others = spans[0], dict(spans[1])
+    for state, length in states:
+        del others[state]
+        for other, span in others.items():
+            layouts = layout_of(tensors[state]), layout_of(tensors[other])
+            shares = functools.lru_cache(functools.partial(overlap, *layouts))
+            distance = f"p{other} - p{state}"
+            near = f"{name(-span)} < {distance} < {name(length)}"
+            yield f"if {near} and {name(shares)}({distance}): return"
 
 
 def _launches(it: Launcher, count: int, name: Name) -> Iterator[str]:
