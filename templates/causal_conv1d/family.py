@@ -98,10 +98,6 @@ FAMILY = Family(
             "the state holds {history} inputs; expected no fewer than the width {W}, less 1",
         ),
         Rule(
-            "not labelled or not (packed or initial_state or final_state or in_place)",
-            "seq_idx is given with a state or cu_seqlens; expected cu_seqlens alone for that",
-        ),
-        Rule(
             "not packed or B == 1", "the batch size is {B}; expected 1 with cu_seqlens"
         ),
         Rule(

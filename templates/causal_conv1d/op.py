@@ -31,6 +31,9 @@ def causal_conv1d(
     A state is a sequence's last inputs, `[sequences, D, n]` with `n >= W - 1`. Returns
     `(y, final state or None)`.
 
+    A new sequence starts wherever `seq_idx` changes, and a negative label marks padding. A
+    row's state then starts its first sequence, and ends its last.
+
     `state` is read like `initial_state`, and then overwritten. With `slots` it is a pool,
     of which sequence `i` uses row `slots[i]`; a slot outside it is padding.
 

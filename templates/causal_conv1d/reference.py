@@ -35,15 +35,16 @@ def reference(
         past = pasts if cu_seqlens is None else pasts[index : index + 1]
         inputs = torch.cat([past.mT, x[:, start:stop]], 1)
         total = torch.zeros_like(x[:, start:stop]) + (0 if bias is None else bias)
+        labels = torch.zeros(B, T, device=x.device) if seq_idx is None else seq_idx
+        owners = _owners(labels[:, start:stop], n)
+        inputs = inputs.where(owners >= 0, 0)
         for lag in range(W):
-            tap = inputs[:, n - lag : n - lag + stop - start]
-            if seq_idx is not None:
-                tap = tap * (seq_idx == seq_idx.roll(lag, 1))[..., None]
+            taken = slice(n - lag, n - lag + stop - start)
+            tap = inputs[:, taken].where(owners[:, taken] == owners[:, n:], 0)
             total = total + tap * weight[:, W - 1 - lag]
-        total = F.silu(total) if activation else total
-        total = total if seq_idx is None else total * (seq_idx >= 0)[..., None]
+        total = (F.silu(total) if activation else total).where(owners[:, n:] >= 0, 0)
         y[:, start:stop] = total + (0 if residual is None else residual[:, start:stop])
-        finals.append(inputs[:, stop - start :].mT)
+        finals.append(inputs.where(owners == owners[:, -1:], 0)[:, stop - start :].mT)
     final = torch.cat(finals)
     if state is not None:
         scatter(state, slots, final)
@@ -52,9 +53,17 @@ def reference(
     return y, final if output_final_state else None
 
 
+def _owners(labels: Tensor, n: int) -> Tensor:
+    """For a state's `n` inputs and then the tokens, the sequence of each, or -1 for padding."""
+    first = labels[:, :1] if labels.shape[1] else labels.new_zeros(len(labels), 1)
+    labels = torch.cat([first.expand(-1, n), labels], 1)
+    changes = labels.diff(prepend=first) != 0
+    return changes.cumsum(1).where(labels >= 0, -1)[..., None]
+
+
 def fill(case: Any) -> dict[str, Tensor]:
-    """Runs of any length, of which some are padding."""
-    return {"labels": (torch.rand(case.B, case.T) < 0.2).cumsum(1) % 4 - 1}
+    """Runs of any length, of which some are padding. A label may come back within the window."""
+    return {"labels": ((torch.rand(case.B, case.T) < 0.4).cumsum(1) + 1) % 6 % 4 - 1}
 
 
 def arguments(case: Any) -> dict[str, Any]:

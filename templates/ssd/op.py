@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from .._shared.checks import flag
@@ -18,6 +17,7 @@ from .._shared.recurrences import (
     step_sizes,
 )
 from .._shared.signature import Arguments
+from .labels import one_row, parted
 
 
 def ssd(
@@ -49,18 +49,24 @@ def ssd(
     and `D` is `[heads]` or `[heads, P]`. A state is `[sequences, heads, N, P]`. Returns
     `(y, final state or None)`.
 
-    A state starts again wherever `seq_idx` changes. If it counts up through one row, and
-    `sequences` says how many there are, each has its own state as with `cu_seqlens`.
+    A new sequence starts wherever `seq_idx` changes. A row's state starts its first and ends
+    its last, unless `sequences` says how many states one row has: then each has its own, as
+    with `cu_seqlens`, and the results of any that is left without one are NaN.
 
     `state` is read like `initial_state`, and then overwritten. With `slots` it is a pool,
     of which sequence `i` uses row `slots[i]`; a slot outside it is padding.
 
     With `process_group`, its ranks hold a sequence's stretches in order.
     """
+    surplus = None
     if sequences is not None:
         if cu_seqlens is not None:
             raise ValueError("sequences and cu_seqlens are both given; expected one")
-        cu_seqlens, seq_idx = _offsets(seq_idx, count("sequences", sequences)), None
+        labels, sequences = one_row(seq_idx), count("sequences", sequences)
+        states = initial_state, state, process_group
+        if output_final_state or any(it is not None for it in states):
+            cu_seqlens, surplus = parted(labels, sequences, process_group)
+            seq_idx = None
     if process_group is not None:
         check_parallel(process_group, state=state, slots=slots, seq_idx=seq_idx)
         options = dt_softplus, *limits(dt_limit), True, precision
@@ -91,14 +97,9 @@ def ssd(
         (dt_softplus, *limits(dt_limit), output_final_state, precision),
     )
     assert y is not None
+    if surplus is not None:
+        y = y.masked_fill(surplus[:, None, None], math.nan)
     return y, final
-
-
-def _offsets(seq_idx: Tensor | None, sequences: int) -> Tensor:
-    if not isinstance(seq_idx, Tensor) or seq_idx.ndim != 2 or len(seq_idx) != 1:
-        raise ValueError("sequences is given; expected seq_idx too, of shape [1, T]")
-    numbers = torch.arange(sequences + 1, dtype=seq_idx.dtype, device=seq_idx.device)
-    return torch.searchsorted(seq_idx[0].contiguous(), numbers, out_int32=True)
 
 
 def describe(
