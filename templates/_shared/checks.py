@@ -2,12 +2,20 @@
 
 from collections.abc import Callable, Sequence
 from numbers import Real
+from typing import Any
 
 import torch
 
 from .signature import Operand, Signature, Tensors
 
 PLAIN = frozenset([torch.Tensor, torch.nn.Parameter, type(None)])
+# Keywords that change the result, or where it goes, in some function of FLA's.
+MEANINGFUL = frozenset("""
+    A_log allow_neg_eigval beta cp_context dt_bias g g_gamma gk gv head_first
+    inplace_final_state lower_bound normalize num_accepted_tokens offsets out
+    return_intermediate_states reverse ssm_state_indices state_v_first transpose_state_layout
+    use_beta_sigmoid_in_kernel use_gate_in_kernel use_qk_l2norm_in_kernel
+    """.split())
 
 
 def resolved(
@@ -107,6 +115,30 @@ def refuse(**arguments: object) -> None:
             raise NotImplementedError(
                 f"{name} is given, which kernfit does not support"
             )
+
+
+def values_first(state_v_first: bool, keywords: dict[str, Any]) -> bool:
+    """FLA's `state_v_first`, or its older name, which this takes out of `keywords`."""
+    if "transpose_state_layout" not in keywords:
+        return state_v_first
+    if state_v_first:
+        raise ValueError(
+            "state_v_first and transpose_state_layout are both given; expected one"
+        )
+    return keywords.pop("transpose_state_layout")
+
+
+def refuse_unknown(keywords: dict[str, Any]) -> None:
+    """For what is left of `**kwargs`, where the peer takes no more."""
+    if keywords:
+        raise TypeError(f"unexpected keyword arguments: {', '.join(sorted(keywords))}")
+
+
+def pass_over(keywords: dict[str, Any]) -> None:
+    """Where the peer ignores the rest, as models hand on their own. None may be a lost option."""
+    for name, value in keywords.items():
+        if name in MEANINGFUL and value is not False:
+            refuse(**{name: value})
 
 
 def value_checks(

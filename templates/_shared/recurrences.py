@@ -1,12 +1,17 @@
-"""What the entry points of the gated layers do alike."""
+"""What the entry points of the gated layers, and their drop-in names, do alike."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import permutations
 from math import prod
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .checks import number
+from .private_torch import any_autocast
+
+FLOATS = torch.float32, torch.float16, torch.bfloat16
 
 
 def pool_size(slots: Tensor | None, *pools: Tensor | None) -> dict[str, Any]:
@@ -83,6 +88,38 @@ def turned(state: Any, wanted: object = True) -> Any:
 def constant(tensor: Any) -> Any:
     """The peers' updates have no gradients, and do not mind if one is wanted."""
     return tensor.detach() if getattr(tensor, "requires_grad", False) else tensor
+
+
+def in_one_dtype(*tensors: Any) -> tuple[Sequence[Any], bool]:
+    """The peers take mixed dtypes, which become fp32 here. Also returns whether they did.
+
+    Autocast gives them one dtype by itself, and what is no float is left to the checks.
+    """
+    first, mixed = getattr(tensors[0], "dtype", None), False
+    for it in tensors:
+        if it is not None and (dtype := getattr(it, "dtype", None)) is not first:
+            if dtype not in FLOATS or first not in FLOATS:
+                return tensors, False
+            mixed = True
+    if (
+        not mixed
+        or any_autocast()
+        and torch.is_autocast_enabled(tensors[0].device.type)
+    ):
+        return tensors, False
+    return [None if it is None else it.float() for it in tensors], True
+
+
+def laid_out_like(x: Tensor, y: Tensor) -> Tensor:
+    """`y`, with its dimensions in the order that `x` has them in memory."""
+    if x.is_contiguous() and y.is_contiguous():
+        return y
+    shape, wanted, strides = x.shape, x.stride(), y.stride()
+    for inner, outer in permutations(range(len(shape)), 2):
+        if strides[inner] > strides[outer] and 0 < wanted[inner] < wanted[outer]:
+            if shape[inner] > 1 and shape[outer] > 1:
+                return torch.empty_like(x, dtype=y.dtype).copy_(y)
+    return y
 
 
 def count(name: str, value: object) -> int:

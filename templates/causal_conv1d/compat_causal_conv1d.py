@@ -1,9 +1,9 @@
-"""`causal_conv1d` with the names and defaults of causal-conv1d 1.6, on `[B, D, T]`."""
+"""`causal_conv1d` with the names and defaults of causal-conv1d 1.7, on `[B, D, T]`."""
 
 from torch import Tensor
 
 from .._shared.checks import refuse
-from .._shared.recurrences import constant
+from .._shared.recurrences import constant, laid_out_like
 from .op import causal_conv1d
 
 __all__ = ["causal_conv1d_fn", "causal_conv1d_update"]
@@ -19,7 +19,7 @@ def causal_conv1d_fn(
     final_states_out: Tensor | None = None,
     activation: str | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """States are `[B, D, W - 1]`. The result has its channels innermost."""
+    """States are `[B, D, W - 1]`. The result is laid out as `x`."""
     y, final = causal_conv1d(
         _tokens_first(x),
         weight,
@@ -29,10 +29,15 @@ def causal_conv1d_fn(
         output_final_state=return_final_states,
         seq_idx=seq_idx,
     )
+    y = laid_out_like(x, y.mT)
     if final is None:
-        return y.mT
+        return y
     final = final[:, :, 1 - weight.shape[1] :]
-    return y.mT, final if final_states_out is None else final_states_out.copy_(final)
+    if (
+        final_states_out is None
+    ):  # the peer takes a state only with its channels innermost
+        return y, final.mT.contiguous().mT
+    return y, final_states_out.copy_(final)
 
 
 def causal_conv1d_update(
@@ -55,7 +60,7 @@ def causal_conv1d_update(
         state=constant(conv_state),
         slots=conv_state_indices,
     )
-    return y[:, 0] if x.ndim == 2 else y.mT
+    return laid_out_like(x, y[:, 0] if x.ndim == 2 else y.mT)
 
 
 def _tokens_first(x: Tensor) -> Tensor:

@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
-from .._shared.checks import refuse
-from .._shared.recurrences import constant
+from .._shared.checks import pass_over, refuse
+from .._shared.recurrences import constant, in_one_dtype
 from . import op
 
 __all__ = ["causal_conv1d", "causal_conv1d_update"]
@@ -30,9 +30,10 @@ def causal_conv1d(
     refuse(cp_context=cp_context)
     if backend not in ("triton", "mix", "cuda"):
         raise ValueError(f"backend is {backend!r}; expected 'triton', 'mix' or 'cuda'")
-    labelled = backend != "triton" and cu_seqlens is None
-    return op.causal_conv1d(
-        x,
+    pass_over(kwargs)
+    (inputs, residual), mixed = in_one_dtype(x, residual)
+    y, final = op.causal_conv1d(
+        inputs,
         weight,  # type: ignore[arg-type]
         bias,
         activation=activation,
@@ -40,8 +41,10 @@ def causal_conv1d(
         initial_state=initial_state,
         output_final_state=bool(output_final_state),
         cu_seqlens=cu_seqlens,
-        seq_idx=kwargs.get("seq_idx") if labelled else None,
+        seq_idx=None if backend == "triton" else kwargs.get("seq_idx"),
     )
+    y = y.to(x.dtype) if mixed else y
+    return y, None if final is None else final.to(x.dtype)
 
 
 def causal_conv1d_update(
@@ -59,12 +62,13 @@ def causal_conv1d_update(
             "expected one token for each row of a cache [N, D, W]"
         )
     shape = cache.shape[0], 1, cache.shape[1]
+    (inputs, residual), mixed = in_one_dtype(constant(x), constant(residual))
     y, _ = op.causal_conv1d(
-        constant(x).reshape(shape),
+        inputs.reshape(shape),
         constant(weight),
         constant(bias),
         activation=activation,
-        residual=None if residual is None else constant(residual).reshape(shape),
+        residual=None if residual is None else residual.reshape(shape),
         state=constant(cache),
     )
-    return y.view(x.shape), cache
+    return (y.to(x.dtype) if mixed else y).view(x.shape), cache

@@ -5,8 +5,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._shared.checks import refuse
-from .fla_kda import Result, chunk_kda, fused_recurrent_kda
+from .._shared.checks import pass_over, refuse, refuse_unknown, values_first
+from .fla_kda import chunk_kda, fused_recurrent_kda
+from .fla_options import (
+    NO_GATE,
+    Gate,
+    Result,
+    delta_rule,
+    refuse_beta_by_channel,
+    sigmoid_of_beta,
+)
 
 __all__ = [
     "chunk_delta_rule",
@@ -39,29 +47,29 @@ def fused_recurrent_gated_delta_rule(
     cu_seqlens: Tensor | None = None,
     **kwargs: Any,
 ) -> Result:
-    """Returns `(o, state)`. Without `beta`, it is 1. Unknown keywords are passed over."""
+    """Returns `(o, state)`. `beta` is 1 by default, and may have a number for each value channel."""
+    v_first = values_first(state_v_first, kwargs)
+    refuse_unknown(kwargs)
     refuse(gv=gv)
     if gk is not None:
         refuse(gk_with_use_gate_in_kernel=use_gate_in_kernel or None)
-        g = gk if g is None else gk + g[..., None]
-    return fused_recurrent_kda(
+        g = gk if g is None else gk.float() + g[..., None]
+    beta = torch.ones_like(v[..., 0]) if beta is None else beta
+    return delta_rule(
         q,
         k,
         v,
         g,
-        torch.ones_like(v[..., 0]) if beta is None else beta,
-        A_log,
-        dt_bias,
+        beta,
+        v,
         scale,
         initial_state,
         output_final_state,
         use_qk_l2norm_in_kernel,
-        use_gate_in_kernel,
-        use_beta_sigmoid_in_kernel,
-        allow_neg_eigval,
-        None,
-        state_v_first or kwargs.get("transpose_state_layout", False),
         cu_seqlens,
+        _gate(use_gate_in_kernel, A_log, dt_bias),
+        sigmoid_of_beta(use_beta_sigmoid_in_kernel, allow_neg_eigval),
+        v_first,
     )
 
 
@@ -88,32 +96,42 @@ def chunk_gated_delta_rule(
     max_num_seqs: int | None = None,
     **kwargs: Any,
 ) -> Result:
-    """Returns `(o, state)`. Like FLA's, it passes over keywords that it does not know."""
+    """Returns `(o, state)`."""
     refuse(
         cp_context=cp_context,
         return_intermediate_states=return_intermediate_states or None,
         head_first=kwargs.get("head_first"),
     )
-    return fused_recurrent_gated_delta_rule(
+    refuse_beta_by_channel(beta)
+    v_first = values_first(state_v_first, kwargs)
+    gate = _gate(
+        kwargs.pop("use_gate_in_kernel", False),
+        kwargs.pop("A_log", None),
+        kwargs.pop("dt_bias", None),
+    )
+    pass_over(kwargs)
+    return delta_rule(
         q,
         k,
         v,
         g,
-        None,
-        None,
         beta,
+        q,
         scale,
         initial_state,
         output_final_state,
         use_qk_l2norm_in_kernel,
-        kwargs.get("use_gate_in_kernel", False),
-        kwargs.get("A_log"),
-        kwargs.get("dt_bias"),
-        use_beta_sigmoid_in_kernel,
-        allow_neg_eigval,
-        state_v_first or kwargs.get("transpose_state_layout", False),
         cu_seqlens,
+        gate,
+        sigmoid_of_beta(use_beta_sigmoid_in_kernel, allow_neg_eigval),
+        v_first,
     )
+
+
+def _gate(in_kernel: bool, A_log: Tensor | None, dt_bias: Tensor | None) -> Gate:
+    if in_kernel and A_log is None:
+        raise ValueError("use_gate_in_kernel is set; expected A_log too")
+    return (A_log, dt_bias, None) if in_kernel else NO_GATE
 
 
 def fused_recurrent_delta_rule(
@@ -128,16 +146,10 @@ def fused_recurrent_delta_rule(
     cu_seqlens: Tensor | None = None,
 ) -> Result:
     """The rule without a decay."""
-    return fused_recurrent_gated_delta_rule(
-        q,
-        k,
-        v,
-        beta=beta,
-        scale=scale,
-        initial_state=initial_state,
-        output_final_state=output_final_state,
-        use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel,
-        cu_seqlens=cu_seqlens,
+    beta = torch.ones_like(v[..., 0]) if beta is None else beta
+    states = initial_state, output_final_state
+    return delta_rule(
+        q, k, v, None, beta, q, scale, *states, use_qk_l2norm_in_kernel, cu_seqlens
     )
 
 
@@ -154,8 +166,10 @@ def chunk_delta_rule(
     cu_seqlens_cpu: Tensor | None = None,
     **kwargs: Any,
 ) -> Result:
-    """The rule without a decay. Like FLA's, it passes over keywords that it does not know."""
+    """The rule without a decay."""
     refuse(head_first=kwargs.get("head_first"))
+    refuse_beta_by_channel(beta)
+    pass_over(kwargs)
     return fused_recurrent_delta_rule(
         q,
         k,

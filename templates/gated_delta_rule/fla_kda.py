@@ -1,14 +1,19 @@
-"""KDA with the names and defaults of fla-core 0.6. Its options include the other delta rules'."""
+"""KDA with the names and defaults of fla-core 0.6."""
 
+from math import prod
 from typing import Any
 
 from torch import Tensor
 
-from .._shared.checks import refuse
-from .._shared.recurrences import turned
-from .op import gated_delta_rule
-
-Result = tuple[Tensor, Tensor | None]
+from .._shared.checks import pass_over, refuse, values_first
+from .fla_options import (
+    NO_GATE,
+    Gate,
+    Result,
+    delta_rule,
+    refuse_beta_by_channel,
+    sigmoid_of_beta,
+)
 
 
 def fused_recurrent_kda(
@@ -31,38 +36,25 @@ def fused_recurrent_kda(
     cu_seqlens: Tensor | None = None,
     **kwargs: Any,
 ) -> Result:
-    """Returns `(o, state)`. Like FLA's, it passes over keywords that it does not know."""
-    if allow_neg_eigval and not use_beta_sigmoid_in_kernel:
-        raise ValueError(
-            "allow_neg_eigval is set; expected use_beta_sigmoid_in_kernel too"
-        )
-    if not use_gate_in_kernel:
-        A_log = dt_bias = lower_bound = None
-    elif A_log is None and lower_bound is None:
-        raise ValueError("use_gate_in_kernel is set; expected A_log too")
-    elif g is not None and g.ndim == 4:
-        A_log = g.new_zeros(g.shape[2]) if A_log is None else A_log.flatten()
-        if dt_bias is not None and dt_bias.numel() == g.shape[2] * g.shape[3]:
-            dt_bias = dt_bias.reshape(g.shape[2:])
-    sigmoid = "twice_sigmoid" if allow_neg_eigval else "sigmoid"
-    v_first = state_v_first or kwargs.get("transpose_state_layout")
-    o, final = gated_delta_rule(
+    """Returns `(o, state)`. `beta` may have a number for each value channel."""
+    v_first = values_first(state_v_first, kwargs)
+    pass_over(kwargs)
+    return delta_rule(
         q,
         k,
         v,
         g,
         beta,
-        scale=scale,
-        initial_state=turned(initial_state, v_first),
-        output_final_state=output_final_state,
-        cu_seqlens=cu_seqlens,
-        l2norm=use_qk_l2norm_in_kernel,
-        A_log=A_log,
-        dt_bias=dt_bias,
-        beta_activation=sigmoid if use_beta_sigmoid_in_kernel else None,
-        lower_bound=lower_bound,
+        v,
+        scale,
+        initial_state,
+        output_final_state,
+        use_qk_l2norm_in_kernel,
+        cu_seqlens,
+        _gate(use_gate_in_kernel, g, A_log, dt_bias, lower_bound),
+        sigmoid_of_beta(use_beta_sigmoid_in_kernel, allow_neg_eigval),
+        v_first,
     )
-    return o, turned(final, v_first)
 
 
 def chunk_kda(
@@ -99,22 +91,41 @@ def chunk_kda(
         raise ValueError(
             "safe_gate and use_gate_in_kernel are set; expected lower_bound too"
         )
-    return fused_recurrent_kda(
+    refuse_beta_by_channel(beta)
+    v_first = values_first(state_v_first, kwargs)
+    A_log, dt_bias = kwargs.pop("A_log", None), kwargs.pop("dt_bias", None)
+    pass_over(kwargs)
+    return delta_rule(
         q,
         k,
         v,
         g,
         beta,
-        kwargs.get("A_log"),
-        kwargs.get("dt_bias"),
+        q,
         scale,
         initial_state,
         output_final_state,
         use_qk_l2norm_in_kernel,
-        use_gate_in_kernel,
-        use_beta_sigmoid_in_kernel,
-        allow_neg_eigval,
-        lower_bound,
-        state_v_first or kwargs.get("transpose_state_layout", False),
         cu_seqlens,
+        _gate(use_gate_in_kernel, g, A_log, dt_bias, lower_bound),
+        sigmoid_of_beta(use_beta_sigmoid_in_kernel, allow_neg_eigval),
+        v_first,
     )
+
+
+def _gate(
+    in_kernel: bool,
+    g: Tensor | None,
+    A_log: Tensor | None,
+    dt_bias: Tensor | None,
+    lower_bound: float | None,
+) -> Gate:
+    """Without `A_log` the rate is 1."""
+    if not in_kernel:
+        return NO_GATE
+    if g is None:
+        raise ValueError("use_gate_in_kernel is set; expected g too")
+    A_log = g.new_zeros(g.shape[2:3]) if A_log is None else A_log.flatten()
+    if dt_bias is not None and dt_bias.numel() == prod(g.shape[2:]):
+        dt_bias = dt_bias.reshape(g.shape[2:])
+    return A_log, dt_bias, lower_bound

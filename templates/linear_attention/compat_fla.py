@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._shared.recurrences import in_one_dtype
 from .op import linear_attention
 
 __all__ = [
@@ -14,7 +15,6 @@ __all__ = [
 ]
 
 State = Tensor | tuple[Tensor | None, Tensor | None] | None
-FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
 
 def chunk_linear_attn(
@@ -32,14 +32,18 @@ def chunk_linear_attn(
     Returns `(o, state)`. With `normalize` a state is the pair `(state, z)`.
     """
     state: Any = _completed(initial_state, v) if normalize else initial_state
-    dtypes = [getattr(it, "dtype", None) for it in (q, k, v)]
-    mixed = normalize and len(set(dtypes)) > 1 and all(it in FLOATS for it in dtypes)
-    if mixed:  # as from a feature map in fp32
-        q, k, v = q.float(), k.float(), v.float()
+    alike, mixed = in_one_dtype(q, k, v)  # as from a feature map in fp32
     o, final = linear_attention(
-        q, k, v, scale, state, output_final_state, normalize, cu_seqlens
+        alike[0],
+        alike[1],
+        alike[2],
+        scale,
+        state,
+        output_final_state,
+        normalize,
+        cu_seqlens,
     )
-    return o.to(dtypes[0]) if mixed else o, final
+    return o.to(q.dtype) if mixed else o, final
 
 
 fused_chunk_linear_attn = chunk_linear_attn

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._shared.recurrences import constant, turned
+from .._shared.recurrences import constant, in_one_dtype, laid_out_like, turned
 from ..gated_attention.op import gated_attention
 from .op import ssd
 
@@ -49,6 +49,8 @@ def mamba_chunk_scan_combined(
         cu_seqlens = None
         if initial_states is not None and own and seq_idx is not None:
             sequences = len(initial_states)
+    dtype, of_states = x.dtype, state_dtype or C.dtype
+    (x, B, C, z), mixed = in_one_dtype(x, B, C, z)
     y, final = ssd(
         x,
         dt,
@@ -66,13 +68,14 @@ def mamba_chunk_scan_combined(
         seq_idx=seq_idx,
         sequences=sequences,
     )
+    y = y.to(dtype) if mixed else y
     if final is None:
         return y
     final = final.mT.contiguous()
     last = final if own or cu_seqlens is None else final[-1:]
     if not return_varlen_states:
         return y, last
-    each = final.to(state_dtype or C.dtype)
+    each = final.to(of_states)
     return (y, last, each) if return_final_states else (y, each)
 
 
@@ -104,8 +107,9 @@ def selective_state_update(
             f"expected x's, {list(x.shape)}, and a state's, {list(state.shape[1:])}"
         )
     if _repeats(dt, 1) and _repeats(A, 2) and (dt_bias is None or _repeats(dt_bias, 1)):
+        (values, B, C, z), mixed = in_one_dtype(x, B, C, z)
         y = ssd(  # indexing would take twice as long as these methods
-            x.unsqueeze(1),
+            values.unsqueeze(1),
             dt.select(2, 0).unsqueeze(1),
             A.select(2, 0).select(1, 0),
             B.unsqueeze(1),
@@ -118,11 +122,12 @@ def selective_state_update(
             state=state.mT,
             slots=state_batch_indices,
         )[0].squeeze(1)
+        y = y.to(x.dtype) if mixed else y
     else:
         step = dt.float() if dt_bias is None else dt.float() + dt_bias
         step = F.softplus(step) if dt_softplus else step
-        y = _each_channel(state, x, step, A, B, C, D, state_batch_indices)
-        y = (y if z is None else y * F.silu(z.float())).to(x.dtype)
+        y = _each_channel(state, x, step, A, B, C, D, z, state_batch_indices)
+    y = laid_out_like(x, y)
     return y if has_heads else y[:, 0]
 
 
@@ -148,9 +153,13 @@ def _each_channel(
     B: Tensor,
     C: Tensor,
     D: Tensor | None,
+    z: Tensor | None,
     slots: Tensor | None,
 ) -> Tensor:
     """Mamba-1's form, as an attention in which each channel is a head with one value."""
+    # All inputs are read before the state changes, as they might lie in it.
+    skipped = 0 if D is None else x.float() * D
+    gate = 1 if z is None else F.silu(z.float())
     with torch.autocast(x.device.type, enabled=False):
         y, _ = gated_attention(
             C[:, None].float(),
@@ -161,7 +170,7 @@ def _each_channel(
             state=state.view(len(state), -1, state.shape[3], 1),
             slots=slots,
         )
-    y = y.view(x.shape) if D is None else y.view(x.shape) + x.float() * D
+    y = ((y.view(x.shape) + skipped) * gate).to(x.dtype)
     if slots is None:
         return y
     return y.where(((slots >= 0) & (slots < len(state)))[:, None, None], 0)

@@ -218,5 +218,5 @@ def test_normalized_attention_takes_mixed_dtypes(name):
     o, _ = attend(q, k, v, normalize=True)
     wanted, _ = attend(q.float(), k, v.float(), normalize=True)
     assert o.dtype == q.dtype and torch.equal(o, wanted.bfloat16())
-    with pytest.raises(TypeError, match="k has dtype float32"):
-        attend(q, k, v, normalize=False)
+    with pytest.raises(TypeError, match="k has dtype float64"):
+        attend(q, k.double(), v)

@@ -96,6 +96,14 @@ def test_the_gated_delta_rule_with_its_gates_inside(form):
     compare(flat(ours(q, k, v, **options)), flat(theirs(q, k, v, **options)), 1e-2)
 
 
+def test_mixed_dtypes_and_a_beta_for_each_value_channel():
+    functions = both("ops.gated_delta_rule", "fused_recurrent_gated_delta_rule")
+    q, k, v, g, _ = delta_tokens(T=2)
+    options = dict(g=-g.abs(), beta=normal(1, 2, 2, 64).sigmoid())
+    options |= dict(use_qk_l2norm_in_kernel=True, output_final_state=True)
+    compare(*(flat(it(q.float(), k.float(), v.half(), **options)) for it in functions))
+
+
 @pytest.mark.parametrize("form", ["chunk", "fused_recurrent"])
 def test_the_delta_rule(form):
     ours, theirs = both("ops.delta_rule", f"{form}_delta_rule")
