@@ -10,7 +10,7 @@ from typing import Any
 
 from kernfit.config.entries import Entry
 from kernfit.config.naming import told_apart
-from kernfit.config.spelling import conflict_hint, lookup, named, whole, word
+from kernfit.config.spelling import lookup, named, whole, word
 from kernfit.config.targets import TARGETS
 from kernfit.config.variants import (
     GENERIC,
@@ -22,7 +22,7 @@ from kernfit.config.variants import (
 from kernfit.errors import UserError, at, quoted
 from kernfit.family.loading import Source, load_families
 from kernfit.family.modules import with_dependencies
-from kernfit.family.reading import parse_toml, read_bytes
+from kernfit.family.reading import conflict_hint, parse_toml, read_bytes
 
 FORMAT = 1
 MOST_VARIANTS = 10_000

@@ -8,12 +8,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from kernfit.config.spelling import conflict_hint
 from kernfit.config.variants import Variant
 from kernfit.errors import UserError, quoted
 from kernfit.family.jinja import template_files
 from kernfit.family.loading import Source
-from kernfit.family.reading import parse_json, read_bytes, read_source
+from kernfit.family.reading import read_json, read_source
 from kernfit.files import write_file
 from kernfit.spec import Knob, Value
 
@@ -46,12 +45,7 @@ def path_of(project: Path, architecture: str, source: Source) -> Path:
 def read_records(path: Path) -> Records:
     if not path.exists():
         return {}
-    data = read_bytes(path)
-    try:
-        document = parse_json(data, path)
-    except ValueError as problem:
-        hint = conflict_hint(data.decode(errors="replace"))
-        raise UserError(f"{path}: not valid JSON: {problem}{hint}") from None
+    document = read_json(path)
     version = document.get("format") if isinstance(document, dict) else None
     if version != FORMAT:
         raise UserError(

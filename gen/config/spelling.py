@@ -38,13 +38,6 @@ def is_dynamic(value: object) -> bool:
     return isinstance(value, str) and word(value) in (DYNAMIC, "any")
 
 
-def conflict_hint(text: str) -> str:
-    """To end a message about a file that does not parse."""
-    marker = re.search(r"(?m)^<{7,}(?: |\r?$)", text)
-    line = marker and text.count("\n", 0, marker.start()) + 1
-    return f"; resolve the merge conflict that starts on line {line}" if marker else ""
-
-
 def whole(value: object) -> int | None:
     """128, "128" and 128.0 are all 128."""
     if isinstance(value, str) and re.fullmatch(

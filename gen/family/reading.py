@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, AnyStr
 
-from kernfit.errors import UserError
+from kernfit.errors import UserError, quoted
 
 MOST_BYTES = 16 * 2**20
 MOST_LEVELS = 64
@@ -35,8 +35,24 @@ def read_source(path: Path) -> str:
         raise UserError(f"{path}: not UTF-8; save the file as UTF-8") from None
 
 
-def parse_json(data: bytes, path: Path) -> Any:
-    return _parsed(json.loads, data, path)
+def read_json(path: Path) -> Any:
+    data = read_bytes(path)
+    try:
+        return _parsed(json.loads, data, path)
+    except json.JSONDecodeError as problem:
+        line = problem.doc.split("\n")[problem.lineno - 1].strip()
+        cause = f"{problem}: {quoted(line)}{conflict_hint(problem.doc)}"
+        cause = cause if problem.doc.strip() else "the file is empty"
+    except ValueError as problem:
+        cause = str(problem)
+    raise UserError(f"{path}: not valid JSON: {cause}")
+
+
+def conflict_hint(text: str) -> str:
+    """To end a message about a file that does not parse."""
+    marker = re.search(r"(?m)^<{7,}(?: |\r?$)", text)
+    line = marker and text.count("\n", 0, marker.start()) + 1
+    return f"; resolve the merge conflict that starts on line {line}" if marker else ""
 
 
 def parse_toml(text: str, path: Path) -> Any:

@@ -10,7 +10,7 @@ from kernfit.config.entries import Entry
 from kernfit.config.spelling import choice
 from kernfit.console import warn
 from kernfit.errors import UserError, at, quoted
-from kernfit.family.reading import parse_json, read_bytes
+from kernfit.family.reading import read_json
 from kernfit.files import editing
 from kernfit.spec import Value
 from kernfit.templates._declarations import model_configs, model_entries
@@ -88,11 +88,9 @@ def _find(model: str) -> Path:
 
 def _load(file: Path) -> dict[str, Any]:
     try:
-        values = parse_json(read_bytes(file), file)
+        values = read_json(file)
     except OSError as problem:
         raise UserError(f"{file}: {problem.strerror}") from None
-    except ValueError as problem:
-        raise UserError(f"{file}: not valid JSON: {problem}") from None
     if not isinstance(values, dict):
         raise UserError(f"{file}: holds {quoted(values)}; expected an object")
     return values

@@ -62,6 +62,7 @@ class Keys:
         name, value = self.first(names, default)
         choices = _AXES[axis].choices or (1, _AXES[axis].maximum or MOST)
         least, most = min(choices), max(choices)
+        value = int(value) if type(value) is float and value.is_integer() else value
         if type(value) is not int or not least <= value <= most:
             raise UserError(
                 f"{name} is {quoted(value)}; expected a whole number from {least} to {most}"
@@ -82,10 +83,17 @@ class Keys:
         return H, HV
 
     def flag(self, names: str, default: bool) -> bool:
+        """transformers takes null for false."""
         name, value = self.first(names, default)
-        if not isinstance(value, bool):
+        if not isinstance(value, bool | None):
             raise UserError(f"{name} is {quoted(value)}; expected true or false")
-        return value
+        return bool(value)
+
+    def derivable(self, names: str) -> "Keys":
+        """Without those of these keys that leave transformers to work them out."""
+        unset = [it for it in names.split() if self.values.get(it) in (None, "auto")]
+        values = {key: it for key, it in self.values.items() if key not in unset}
+        return Keys(values, self.prefix)
 
     def table(self, name: str) -> "Keys":
         value = self.values.get(name) or {}
@@ -97,7 +105,7 @@ class Keys:
     def first(self, names: str, default: Any) -> tuple[str, Any]:
         """The value, and what a message calls it."""
         for name in names.split():
-            if self.values.get(name) not in (None, "auto"):
+            if name in self.values:
                 return self.prefix + name, self.values[name]
         return f"the default of {self.prefix}{names.split()[0]}", default
 
@@ -113,6 +121,8 @@ def _qwen(keys: Keys) -> Delta:
 
 
 def _olmo(keys: Keys) -> Delta:
+    keys = keys.derivable("linear_num_key_heads linear_num_value_heads")
+    keys = keys.derivable("linear_key_head_dim linear_value_head_dim")
     H, HV = keys.heads(
         ("linear_num_key_heads num_attention_heads", 30),
         ("linear_num_value_heads num_attention_heads", 30),
@@ -166,7 +176,7 @@ def _granite(keys: Keys, channels: int | None = None, **norm: bool) -> Mamba:
         groups,
         heads,
         keys.size("mamba_d_state", 256, "K"),
-        keys.size("mamba_d_head", channels // heads, "V"),
+        keys.derivable("mamba_d_head").size("mamba_d_head", channels // heads, "V"),
         keys.size("mamba_d_conv", 4, "W"),
         keys.flag("mamba_conv_bias", True),
         **norm,
@@ -223,7 +233,8 @@ def read(config: Mapping[str, Any]) -> tuple[Layer, dict[str, object]]:
         )
     if not _has_recurrent_layer(values):
         raise UserError(f"this {name} model has no recurrent layer for kernfit to run")
-    stated = dict(it.first("dtype torch_dtype", None) for it in (text, outer))
+    names = "dtype torch_dtype"
+    stated = dict(it.derivable(names).first(names, None) for it in (text, outer))
     return reader(keys), {key: it for key, it in stated.items() if it}
 
 

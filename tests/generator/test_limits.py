@@ -13,7 +13,7 @@ from generating import ENTRY, ONLY, Project, kernfit, parsed
 from kernfit.capture.command import _read_logs
 from kernfit.errors import UserError, suggest
 from kernfit.family.loading import BUILT_IN
-from kernfit.family.reading import MOST_BYTES, MOST_LEVELS, parse_json, parse_toml
+from kernfit.family.reading import MOST_BYTES, MOST_LEVELS, parse_toml, read_json
 
 pytestmark = pytest.mark.host
 
@@ -131,8 +131,9 @@ def test_deep_toml(kind):
             parsed(DEEP_TOML[kind](levels))
 
 
-def test_json_of_just_the_limits_depth_is_read():
-    assert parse_json(b"[" * MOST_LEVELS + b"]" * MOST_LEVELS, "file")
+def test_json_of_just_the_limits_depth_is_read(tmp_path):
+    (tmp_path / "deep.json").write_text("[" * MOST_LEVELS + "]" * MOST_LEVELS)
+    assert read_json(tmp_path / "deep.json")
 
 
 @pytest.mark.parametrize(

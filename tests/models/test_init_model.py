@@ -192,6 +192,7 @@ def test_a_config_json_as_an_editor_saves_it(encoding):
             "this granitemoehybrid model has no recurrent layer",
         ),
         ({"d_model": 768}, "there is no model_type"),
+        ({"model_type": "mamba2", "num_heads": None}, "num_heads is None; expected a"),
         ([], "holds []; expected an object"),
         ({"model_type": "mamba2", "head_dim": "64"}, "head_dim is '64'; expected a"),
         (
@@ -253,6 +254,25 @@ def test_a_size_that_is_refused_is_named_by_its_key(name, monkeypatch):
         for family, keys, _ in model_entries.entries(layer, "bfloat16")[:1]:
             table = nested({tuple(k.split(".")): it for k, it in keys.items()})
             assert list(Entry(sources[family], table, key).variants())
+
+
+def test_null_and_whole_floats_mean_what_they_do_to_transformers():
+    def layer(name, **values):
+        return model_configs.read({"model_type": name, **values})[0]
+
+    assert layer("olmo_hybrid", linear_key_head_dim=None).K == 96
+    falcon = layer("falcon_h1", mamba_norm_before_gate=None, mamba_d_head="auto")
+    assert falcon.gate_first and falcon.P == 8
+    assert repr(layer("mamba2", num_heads=80.0).heads) == "80"
+
+
+@pytest.mark.parametrize(
+    "text, cause", [("\n", "the file is empty"), ('// mine\n{"a": 1}', "'// mine'")]
+)
+def test_what_is_not_json_is_pointed_out(text, cause):
+    Path("config.json").write_text(text)
+    outcome = kernfit("init", "--model", ".")
+    assert outcome.status == 2 and cause in outcome.err
 
 
 def dtypes_written():
