@@ -44,7 +44,7 @@ def _launches(subject: Subject, card: Any) -> Iterator[tuple[Case, Any]]:
                 max(samples, key=lambda it: math.prod(it.values[n] for n in sizes))
             ]
         else:
-            certain = [*samples, typical, *largest_cases(family, assumptions)]
+            certain = [*samples, *largest_cases(family, assumptions)]
         others = [*job.cases(), *size_cases(family, assumptions, typical)]
     seen: set[Any] = set()
     done: set[Any] = set()
@@ -56,6 +56,11 @@ def _launches(subject: Subject, card: Any) -> Iterator[tuple[Case, Any]]:
                 seen |= ways
                 done.add(identity(launch))
                 yield case, launch
+
+
+def _card(subject: Subject) -> Any:
+    name = subject.job.target
+    return subject.card(name, TARGETS[name].processors, TARGETS[name].shared_memory)
 
 
 def _fitted(subject: Subject, launch: Any) -> Any:
@@ -71,15 +76,13 @@ def _fitted(subject: Subject, launch: Any) -> Any:
 
 
 def check_compiles(subject: Subject, report: Report) -> None:
-    name = subject.job.target
-    card = subject.card(name, TARGETS[name].processors, TARGETS[name].shared_memory)
-    for case, launch in _launches(subject, card):
+    for case, launch in _launches(subject, _card(subject)):
         where = f"{launch.kernel.fn.__name__} with {case.describe(subject.assumptions)}"
         try:
             compiled = _fitted(subject, launch)
         except Exception as problem:
             if subject.is_too_large(problem):
-                _check_substitute(subject, case, card, f"{where}: {problem}", report)
+                _check_substitute(subject, case, f"{where}: {problem}", report)
             else:
                 report.problems.append(f"{where}: {root_cause(problem)}")
         else:
@@ -88,17 +91,22 @@ def check_compiles(subject: Subject, report: Report) -> None:
             report.spilled = max(report.spilled, spilled_bytes(compiled))
 
 
-def _check_substitute(
-    subject: Subject, case: Case, card: Any, excess: str, report: Report
-) -> None:
-    """A call that is too large for its variant must fit one that dispatch reaches."""
+def serving(subject: Subject, case: Case) -> str:
+    """The module that dispatch reaches on the job's target. Raises if none fits."""
 
     def load(plan: Any) -> None:
         for launch in plan.launches:
             _fitted(subject, launch)
 
+    return subject.dispatched(case, _card(subject), load)
+
+
+def _check_substitute(
+    subject: Subject, case: Case, excess: str, report: Report
+) -> None:
+    """A call that is too large for its variant must fit another."""
     try:
-        module = subject.dispatched(case, card, load)
+        module = serving(subject, case)
     except Exception as problem:
         report.problems.append(f"{excess}. No variant steps in: {root_cause(problem)}")
     else:

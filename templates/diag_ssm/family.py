@@ -17,6 +17,7 @@ from kernfit.spec import (
     Slots,
     State,
 )
+from kernfit.templates._declarations.cards import TENSOR_MEMORY
 
 CALL: list[Declaration] = [
     Dtype("dtype", "of u and y"),
@@ -92,8 +93,15 @@ KNOBS = [
     Knob("UNROLL", "2 if lean else 1", (1, 2)),
     Knob("REGISTERS", "128 if lean else None", (None, 96, 128, 168)),
     Knob("SCAN_CHUNK", "64", (32, 64)),
+    TENSOR_MEMORY,
+    # Wide fp32 scans overflow it. Only a generic variant has to fit.
+    Knob("cramped", "generic and work == float32 and tensor_memory"),
     # Narrower tiles are a risk on Hopper: see docs/design.md.
-    Knob("SCAN_CHUNKS", "64 if is_complex or L <= 4096 else 128", (16, 32, 64, 128)),
+    Knob(
+        "SCAN_CHUNKS",
+        "32 if cramped else 64 if is_complex or L <= 4096 else 128",
+        (16, 32, 64, 128),
+    ),
     Knob("SCAN_STATES", "64", (16, 32, 64, 128)),
     Knob("SCAN_WARPS", "4", (2, 4, 8)),
     Knob("SCAN_STAGES", "1", (1, 2, 3, 4)),

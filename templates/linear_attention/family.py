@@ -20,6 +20,7 @@ from kernfit.spec import (
     Switch,
     itemsize,
 )
+from kernfit.templates._declarations.cards import TENSOR_MEMORY
 
 
 def warps(
@@ -52,10 +53,13 @@ def tiling(whole: str, work: str) -> list[Knob]:
             " and min(K, V) > 128 and not (decoding or normalize) and chunk_size is None",
             (False, True),
         ),
+        TENSOR_MEMORY,
+        # Tiles of 64 tokens overflow it in fp32. Only a generic variant has to fit.
+        Knob("tallest", "32 if generic and work == float32 and tensor_memory else 64"),
         Knob(
             "BLOCK_T",
             "16 if decoding else 32 if generic and TRANSPOSED"
-            " else max(16, min(64, room // row_bytes))",
+            " else max(16, min(tallest, room // row_bytes))",
             (16, 32, 64, 128),
         ),
         Knob(

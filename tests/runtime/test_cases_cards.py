@@ -9,7 +9,7 @@ import pytest
 import torch
 import triton
 from conftest import DEVICE, GPU, ROOT
-from fitting import kernfit
+from fitting import kernfit, python
 from operation_calls import BF16, FAMILIES, GATED, LENGTH, assert_right, call
 
 from kernfit import ops
@@ -17,10 +17,7 @@ from kernfit.harness.cases import Case, typical_case
 from kernfit.harness.jobs import find_jobs
 from kernfit.harness.sampling import mapped
 from kernfit.harness.trial import Trial
-from kernfit.harness.workers import Pool
 from kernfit.spec import Size
-from kernfit.verify.checking import check
-from kernfit.verify.command import compile_jobs
 from kernfit.verify.subject import Subject
 
 HANDFUL = 6
@@ -160,25 +157,47 @@ def test_a_kernel_that_would_race_is_compiled_without_a_pipeline(tmp_path):
     assert stages() == [1]
 
 
+SERVING = """
+import dataclasses, json, pathlib, sys
+from kernfit.harness.cases import typical_case
+from kernfit.harness.jobs import find_jobs
+from kernfit.verify.compiling import serving
+from kernfit.verify.subject import Subject
+
+target, name, given = json.loads(sys.argv[1])
+jobs = [it for it in find_jobs(pathlib.Path("kernels.toml"), families=[name]) if it.family == name]
+sample = given.pop("sample", None)
+job = next(it for it in jobs if (sample in it.row().variant.samples if sample else it.shard == 0))
+subject = Subject(dataclasses.replace(job, target=target))
+case = typical_case(subject.source.spec, subject.assumptions, sample or given)
+print(job.variant, serving(subject, case))
+"""
+FOUR_BY_4096 = dict(sample=dict(B=4, T=4096))  # in bf16, with heads of 128
+FP16_CHANNELS = dict(dtype="float16", per_channel=True, beta_activation="sigmoid")
+S4D = dict(dtype="float32", coefficients="complex64", batch=1)
+
+
 @pytest.mark.host
 @pytest.mark.compiles
-@pytest.mark.parametrize("direction", ["", "_backward"])
-@pytest.mark.parametrize("family", ["gated_delta_rule", "gated_delta_mixer"])
-def test_the_delta_rule_fits_a_b200s_tensor_memory(family, direction):
-    """bf16 at 4 × 4,096 with heads of 128, on the specialized variant itself."""
-
-    def serves(job):
-        variant = job.row().variant
-        wanted = dict(dtype="bfloat16", K=128, V=128, per_channel=False)
-        return wanted.items() <= variant.assumptions.items() and (
-            {"B": 4, "T": 4096} in variant.samples
-        )
-
-    jobs = find_jobs(ROOT / "kernels.toml", families=[family])
-    job = next(it for it in jobs if it.family == family + direction and serves(it))
-    with Pool(1, interpret=False) as pool:
-        ((_, report),) = pool.map(check, compile_jobs([job], ["sm_100"], 1, once=True))
-    assert report.calls and report.problems == report.notes == []
+@pytest.mark.parametrize(
+    "target, family, given",
+    [
+        ("sm_100", "gated_delta_rule", FOUR_BY_4096),
+        ("sm_100", "gated_delta_rule_backward", FOUR_BY_4096),
+        ("sm_100", "gated_delta_mixer", FOUR_BY_4096),
+        ("sm_100", "gated_delta_mixer_backward", FOUR_BY_4096),
+        ("sm_100", "gated_delta_rule", FP16_CHANNELS),
+        ("sm_100", "diag_ssm", S4D),
+        ("sm_100", "linear_attention", dict(dtype="float32")),
+        ("sm_120", "gated_delta_mixer", dict(H=30, HV=30, K=96, V=192)),  # OLMo Hybrid
+        ("gfx942", "ssd_backward", dict(H=1, HV=24, K=256, V=128)),  # Falcon-H1
+    ],
+)
+def test_a_call_fits_another_card(target, family, given):
+    """On the variant whose sample it is, or else on the generic one."""
+    call = json.dumps([target, family, given])
+    wanted, ran = python("-c", SERVING, call, cwd=ROOT, TRITON_INTERPRET="0").split()
+    assert ran == wanted
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
