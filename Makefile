@@ -23,8 +23,10 @@ QUICK := tests/specializer --deselect tests/specializer/test_soundness.py \
 	$(patsubst %,tests/runtime/test_%.py,bad_calls contract in_place private_names) \
 	$(patsubst %,tests/families/test_%.py,cases cases_memory declarations references states)
 SAMPLED_TARGETS := sm_80 sm_89 sm_100 gfx942
+ALL_TARGETS := $(SAMPLED_TARGETS) sm_86 sm_120
 # These share their kernels, which are slow to compile: each is compiled for one call.
 CHUNKED := gated_delta_rule gated_attention ssd gated_delta_mixer ssd_mixer
+ONE_CALL := $(KERNFIT) verify --compile-only --cases 99 --once
 OTHERS := $(filter-out $(CHUNKED),$(patsubst templates/%/family.py,%,$(wildcard templates/*/family.py)))
 OTHER_TRITONS := 3.7.1 3.8.0
 NEWEST_TRITON := 3.9.0
@@ -78,12 +80,17 @@ lint: $(DEV)  ## ruff and black on everything; mypy and import-linter on the sou
 compile: $(DEV)  ## Compile every variant for sm_90, and a sample for the other targets
 ifdef ARGS
 	$(KERNFIT) verify --compile-only --target sm_90 --cases 12 $(ARGS)
-	$(KERNFIT) verify --compile-only $(SAMPLED_TARGETS:%=--target %) --every 6 --cases 40 --once $(ARGS)
+	$(KERNFIT) verify --compile-only $(ALL_TARGETS:%=--target %) --every 6 --cases 40 --once $(ARGS)
 else
 	$(KERNFIT) verify --compile-only --target sm_90 --cases 12 $(OTHERS)
 	$(KERNFIT) verify --compile-only --target sm_90 --cases 40 --once $(CHUNKED)
 	$(KERNFIT) verify --compile-only $(SAMPLED_TARGETS:%=--target %) --every 6 --cases 40 --once $(OTHERS)
-	$(KERNFIT) verify --compile-only --target gfx942 --every 40 --once gated_attention
+	$(ONE_CALL) --target sm_80 --every 3 gated_delta_mixer
+	$(ONE_CALL) --target sm_86 ssd
+	$(ONE_CALL) --target sm_89 --every 3 gated_delta_rule
+	$(ONE_CALL) --target sm_100 gated_attention
+	$(ONE_CALL) --target sm_120 ssd_mixer
+	$(ONE_CALL) --target gfx942 gated_attention
 	$(PYTEST) -m compiles tests/runtime
 endif
 
