@@ -14,9 +14,7 @@ Entry = tuple[str, Keys, str]  # a family, its keys, and what it serves
 # The longest inputs need 64-bit offsets.
 ANY_LENGTH: Keys = {"packed": DYNAMIC, "backward": True, "index_bits": [32, 64]}
 ONE_TOKEN: Keys = {"T": 1, "in_place": True, "sample": [{"B": 1}, {"B": 64}]}
-UNFUSED = (
-    "Where the mixer does not fit: gradients along with a cache, hooks on its parts"
-)
+UNFUSED = "Where the mixer does not fit: gradients through a cache, hooks on its parts"
 
 
 def entries(layer: Layer, dtype: object) -> list[Entry]:
@@ -62,7 +60,7 @@ def _slices(tensors: str, *sizes: int) -> Keys:
     return {f"{k}.{it}": v for k, v in settings.items() for it in tensors.split()}
 
 
-_CONVOLVING = ANY_LENGTH | _open("labelled initial_state in_place")
+_CONVOLVING = ANY_LENGTH | _open("initial_state in_place")
 _SCANNING = ANY_LENGTH | _open("initial_state final_state in_place")
 _MIXING = ANY_LENGTH | _open("in_place remembers final_state")
 _WEIGHTS = _open("weight_dtype norm_dtype bias_dtype")
@@ -124,16 +122,16 @@ def _mamba(it: Mamba) -> list[Entry]:
     scan |= dict.fromkeys(["dt_softplus", "has_dt_bias", "has_skip"], True)
     if not it.normed:
         scan |= {"has_z": True} | _slices("z", it.P, *projected)
-    scanning = _SCANNING | {"labelled": DYNAMIC, "layout.initial": "v_first"}
+    scanning = _SCANNING | {"layout.initial": "v_first"}
     norm = {"groups": groups, "gate_first": it.gate_first, **_open("weight_dtype")}
     norm |= _slices("z", *projected) | {"backward": True, "index_bits": [32, 64]}
     separate: list[Entry] = [
-        ("causal_conv1d", convolution | _CONVOLVING, f"{UNFUSED}, padding"),
+        ("causal_conv1d", convolution | _CONVOLVING, UNFUSED),
         ("ssd", scan | scanning, ""),
     ]
     if it.normed:
         return [
-            ("ssd_mixer", mixer | _MIXING | _open("labelled"), "Prefill and training"),
+            ("ssd_mixer", mixer | _MIXING, "Prefill and training"),
             ("ssd_mixer", mixer | {"remembers": True} | ONE_TOKEN, "Decoding"),
             *separate,
             ("gated_rms_norm", norm, ""),

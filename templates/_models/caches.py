@@ -1,49 +1,96 @@
 """A recurrent layer's part of a transformers cache, left as that layer would leave it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-Piece = tuple[slice | None, bool]
+from .._shared.private_torch import assert_on_device
+from .bounds import Bounds, can_wait, find_bounds
+
+CONTINUED = (
+    "a packed batch is given with a cache that holds earlier tokens; "
+    "expected a row for each sequence"
+)
+RECORDED = (
+    "padding follows a token, and the cache records its past; expected padding only "
+    "before a row's first token, as the cache could not be rolled back over it"
+)
+
+
+def given_cache(keywords: Mapping[str, Any]) -> Any:
+    """By any name that a release has for it."""
+    for name in ("cache", "past_key_values", "cache_params"):
+        if (cache := keywords.get(name)) is not None:
+            return cache
+    return None
+
+
+def bounds_with(
+    parts: Sequence[Any], x: Tensor, mask: Tensor | None, keywords: Mapping[str, Any]
+) -> Bounds:
+    """Those that suit these recurrent layers of a cache, or of none."""
+    started = any(it.has_previous_state[0] for it in parts)
+    records = bool(parts) and parts[0].record_past
+    bounds = find_bounds(x, mask, keywords, CONTINUED if started else None, not records)
+    if bounds.offsets is None and bounds.real is not None:
+        # Zeros leave a state as it is only while that is zero.
+        real = bounds.real
+        leads = (real if started else real[:, 1:] >= real[:, :-1]).all()
+        if not can_wait(x):
+            assert_on_device(leads, RECORDED)
+        elif not leads:
+            raise ValueError(RECORDED)
+    return bounds
+
+
+def was_reset(part: Any) -> bool:
+    return hasattr(part, "kernfit_packing") and not part.has_previous_state[0]
 
 
 class Memory:
-    """For one call. Kernels change the cache's own tensors where that is `in_place`."""
+    """For one call on `x`. Kernels change the cache's own tensors where that is `in_place`.
 
-    def __init__(self, cache: Any, index: int) -> None:
-        self.cache, self.index, self.layer = cache, index, cache.layers[index]
-        self.started: bool = self.layer.has_previous_state[0]
-        self.in_place = not (torch.is_grad_enabled() or self.layer.record_past)
-        if not self.started and getattr(self.layer, "kernfit_packed", False):
-            raise ValueError(
-                "the cache comes from a packed batch, whose sequences it cannot tell "
-                "apart; expected a new cache"
-            )
+    A cache has one state for each row, so it cannot go on after a packed batch.
+    """
+
+    def __init__(self, cache: Any, index: int, x: Tensor, bounds: Bounds) -> None:
+        self.cache, self.index, self.bounds = cache, index, bounds
+        self.layer = layer = cache.layers[index]
+        self.rows, self.length, _ = x.shape
+        self.started: bool = layer.has_previous_state[0]
+        self.records: bool = layer.record_past
+        self.in_place = not (
+            torch.is_grad_enabled() or self.records or bounds.packed is None
+        )
+        if not self.started:
+            # A compiled call leaves it to the next one to count the sequences.
+            unpacked = bounds.packed is False
+            layer.kernfit_packing = None if unpacked else (self.rows, bounds.offsets)
+        elif (packing := getattr(layer, "kernfit_packing", None)) is not None:
+            rows, offsets = packing
+            if offsets.shape[0] > rows + 1:
+                raise ValueError(
+                    "the cache comes from a packed batch, whose sequences it cannot tell "
+                    "apart; expected a new cache, or one that has been reset"
+                )
 
     def forgo(self) -> None:
-        """For a packed batch: a cache has one state for each row, not for each sequence."""
-        if self.started:
-            raise ValueError(
-                "a packed batch is given with a cache that holds earlier tokens; "
-                "expected a row for each sequence"
-            )
-        self.layer.kernfit_packed = True
+        """For a packed batch. The cache counts as used, until `reset` clears that."""
+        self.layer.has_previous_state[0] = True
 
     def window(self, x: Tensor, width: int) -> Tensor:
         """The convolution's state, for a kernel to move past `x`, `[B, T, D]`."""
         if not self.started:
-            self._append(x[:, :0], width)
-        counter = getattr(self.layer, "cumulative_length_linear", None)
-        if counter is not None:
-            counter.add_(x.shape[1])
+            self._append(x.new_empty(self.rows, 0, x.shape[2]), width)
+        self._count(self.length)
         return self.layer.conv_states[0]
 
-    def state(self, like: Tensor, shape: Sequence[int]) -> Tensor:
+    def state(self, like: Tensor, shape: Callable[[], Sequence[int]]) -> Tensor:
         """The recurrence's state, for a kernel to change."""
         if not self.started:
-            self.keep([like.new_zeros(like.shape[0], *shape, dtype=torch.float32)])
+            self.keep([like.new_zeros(self.rows, *shape(), dtype=torch.float32)])
         return self.layer.recurrent_states[0]
 
     def exchange_window(self, x: Tensor, width: int) -> Tensor | None:
@@ -52,7 +99,12 @@ class Memory:
         if self.started:
             held = self.layer.conv_states[0]
             before = torch.nn.functional.pad(held, (width - held.shape[-1], 0))
-        self._append(x, width)
+        if self.bounds.offsets is None:
+            self._append(x, width)
+        else:
+            offsets = _first(self.bounds.offsets, self.rows + 1)
+            self._append(_last_inputs(x[0], before, offsets, width), width)
+            self._count(self.length - width)
         return None if before is None else before.contiguous()
 
     def last_state(self) -> Tensor | None:
@@ -61,21 +113,47 @@ class Memory:
 
     def keep(self, states: Sequence[Tensor]) -> None:
         """The states after each of the `pieces`."""
+        if self.bounds.packed is None:
+            states = [_first(it, self.rows) for it in states]
         given = states[0] if len(states) == 1 else list(states)
         self.cache.update_recurrent_state(given, self.index)
 
-    def pieces(self, length: int) -> list[Piece]:
-        """The tokens of each scan, and whether it is a step.
+    def pieces(self) -> list[slice | None]:
+        """The tokens of each scan.
 
         To be rolled back, as in speculative decoding, a cache wants a state for each of the
         last few tokens.
         """
         wanted = getattr(self.layer, "recurrent_states_to_keep", 0)
-        if not (self.layer.record_past and wanted) or self.started and length == 1:
-            return [(None, self.started and length == 1)]
-        bulk = max(0, length - wanted)
-        steps: list[Piece] = [(slice(it, it + 1), True) for it in range(bulk, length)]
-        return [(slice(bulk), False), *steps] if bulk else steps
+        if not (self.records and wanted) or self.length == 1:
+            return [None]
+        bulk = max(0, self.length - wanted)
+        steps: list[slice | None] = [slice(t, t + 1) for t in range(bulk, self.length)]
+        return [slice(bulk), *steps] if bulk else steps
 
     def _append(self, x: Tensor, width: int) -> None:
         self.cache.update_conv_state(x.mT, self.index, conv_kernel_size=width)
+
+    def _count(self, tokens: int) -> None:
+        counter = getattr(self.layer, "cumulative_length_linear", None)
+        if counter is not None:
+            counter.add_(tokens)
+
+
+def _first(tensor: Tensor, count: int) -> Tensor:
+    """A slice would have a compiler ask for a length that it cannot know."""
+    return tensor.index_select(0, torch.arange(count, device=tensor.device))
+
+
+def _last_inputs(
+    x: Tensor, before: Tensor | None, offsets: Tensor, width: int
+) -> Tensor:
+    """`[B, width, D]`, of the sequences in `x`, `[T, D]`. A short one keeps some of `before`."""
+    offsets = offsets.long().clamp(max=len(x))[:, None]
+    columns = offsets[1:] + torch.arange(-width, 0, device=x.device)
+    ages = (columns - offsets[:-1])[..., None]
+    own = x[columns.clamp(min=0)]
+    if before is None:
+        return torch.where(ages >= 0, own, 0)
+    older = before.mT.take_along_dim(width + ages.clamp(max=-1), 1)
+    return torch.where(ages >= 0, own, older)

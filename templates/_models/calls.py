@@ -1,102 +1,169 @@
 """What transformers passes to a recurrent layer besides its input: padding, packing, a cache."""
 
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._shared.launch.card import INTERPRETED
 from .._shared.recurrences import turned
-from .caches import Memory
+from ..causal_conv1d.op import causal_conv1d
+from .bounds import KEYWORD, Bounds, pack, unpack
+from .caches import Memory, bounds_with, given_cache
+from .parts import convolved_by, is_plain, taps
 
 Scan = Callable[..., tuple[Tensor, Tensor | None]]
 
 
-class Call:
-    """One call of a layer. `x` is its input, with zeros for padding.
+def forward_of(stock: Any, mix: Callable[[Any, "Call"], Tensor]) -> Any:
+    """A layer's `forward`, where `mix(layer, call)` is what it does on the kernels."""
 
-    `bounds` are the keywords that keep packed sequences apart. A layer that cannot take
-    `seq_idx` for them is not `labelled`.
+    def forward(
+        self: Any,
+        hidden_states: Tensor,
+        cache: Any = None,
+        attention_mask: Tensor | None = None,
+        **kwargs: Any,
+    ) -> Tensor:
+        x, bounds = hidden_states, kwargs.get(KEYWORD)
+        cache = given_cache(kwargs) if cache is None else cache
+        if bounds is None:  # the layer is called by itself
+            parts = [] if cache is None else [cache.layers[self.layer_idx]]
+            bounds = bounds_with(parts, x, attention_mask, kwargs)
+        memory = None if cache is None else Memory(cache, self.layer_idx, x, bounds)
+        if memory is not None and bounds.packed:
+            memory.forgo()
+            memory = None
+        if x.is_cuda or INTERPRETED and x.is_cpu:
+            return mix(self, Call(self, x, bounds, memory))
+        if bounds.offsets is None or memory and len(bounds.offsets) == len(x) + 1:
+            return stock.forward(self, x, cache, attention_mask)
+        if memory is not None:
+            memory.forgo()
+        return _one_by_one(stock, self, x, bounds)
+
+    return forward
+
+
+def _one_by_one(stock: Any, layer: Any, x: Tensor, bounds: Bounds) -> Tensor:
+    """The stock layer, on each sequence alone."""
+    assert bounds.offsets is not None
+    row = pack(bounds, x)
+    y = torch.zeros_like(row)
+    for start, stop in pairwise(bounds.offsets.tolist()):
+        if start < stop:
+            y[:, start:stop] = stock.forward(layer, row[:, start:stop])
+    return unpack(bounds, y, len(x))
+
+
+class Call:
+    """One call of a layer, whose projections take `x`.
+
+    Padding is cheapest to remove before them. But a hook or an adapter may tell rows apart,
+    so then it is removed after them, by `packed`.
     """
 
     def __init__(
-        self,
-        layer: Any,
-        x: Tensor,
-        cache: Any,
-        mask: Tensor | None,
-        keywords: dict[str, Any],
-        labelled: bool = True,
+        self, layer: Any, x: Tensor, bounds: Bounds, memory: Memory | None
     ) -> None:
-        if cache is None:  # its names before transformers settled on one
-            cache = keywords.get("cache_params", keywords.get("past_key_values"))
-        self.rows, self.mask = x.shape[0], mask
-        self.bounds = _bounds(keywords, self.rows, mask, cache, labelled)
-        self.joined = self.rows > 1 and "cu_seqlens" in self.bounds
-        if self.joined:
-            x = x.flatten(0, 1)[None]
-            self.mask = None if mask is None else mask.flatten()[None]
-        self.x = self.masked(x)
-        self.memory = None if cache is None else Memory(cache, layer.layer_idx)
-        if self.memory is not None and self.bounds:
-            self.memory.forgo()
-            self.memory = None
-        # The mixers have no final states, and so no gradients along with a cache.
-        self.fusable = self.memory is None or self.memory.in_place
+        self.bounds, self.memory, self.rows = bounds, memory, x.shape[0]
+        self.width: int = layer.conv_kernel_size
+        offsets = bounds.offsets
+        self.keywords: dict[str, Any] = (
+            {} if offsets is None else {"cu_seqlens": offsets}
+        )
+        self.early = bounds.order is not None and all(
+            is_plain(it) for it in layer.modules() if it is not layer
+        )
+        self.late = not self.early and (offsets is not None or bounds.real is not None)
+        self.x = pack(bounds, x) if self.early else x
+        # The mixers have no gradients for an initial state, and only one final state.
+        self.fusable = (
+            memory is None or memory.in_place or not (memory.started or memory.records)
+        )
 
-    def masked(self, x: Tensor) -> Tensor:
-        return x if self.mask is None else (x * self.mask[:, :, None]).to(x.dtype)
+    def packed(self, projected: Tensor) -> Tensor:
+        """A projection of `x`, as the kernels take it."""
+        return self._masked(pack(self.bounds, projected)) if self.late else projected
 
-    def in_rows(self, y: Tensor) -> Tensor:
-        return y.view(self.rows, -1, y.shape[-1]) if self.joined else y
+    def output(self, projection: Any, y: Tensor) -> Tensor:
+        if self.early:
+            return unpack(self.bounds, projection(y), self.rows)
+        return projection(unpack(self.bounds, y, self.rows) if self.late else y)
 
     def states(
-        self, x: Tensor, width: int, shape: Sequence[int], v_first: bool = False
+        self, x: Tensor, shape: Callable[[], Sequence[int]], v_first: bool = False
     ) -> dict[str, Any]:
-        """A mixer's keywords. `x` is what it convolves, and `shape` one cached state's."""
-        if self.memory is None:
-            return self.bounds
-        state = self.memory.state(x, shape)
-        return {
-            "conv_state": self.memory.window(x, width),
-            "state": turned(state, v_first),
-        }
+        """The keywords of a mixer that convolves `x`. `shape()` is one cached state's.
 
-    def convolve(self, convolution: Scan, x: Tensor, width: int) -> Tensor:
-        """`convolution(x, **keywords)`, continuing the cache."""
+        A `v_first` cache holds each state transposed.
+        """
         memory = self.memory
         if memory is None:
-            return convolution(x, **self.bounds)[0]
-        if memory.in_place:
-            return convolution(x, state=memory.window(x, width))[0]
-        return convolution(x, initial_state=memory.exchange_window(x, width))[0]
+            return self.keywords
+        if not memory.in_place:
+            return {"output_final_state": True, **self.keywords}
+        return {
+            "state": turned(memory.state(x, shape), v_first),
+            "conv_state": memory.window(x, self.width),
+            **self.keywords,
+        }
+
+    def kept(self, result: Any, x: Tensor, v_first: bool = False) -> Tensor:
+        """That mixer's output, once the cache has what else it returned."""
+        memory = self.memory
+        if memory is None or memory.in_place:
+            return result
+        y, final = result
+        memory.exchange_window(x, self.width)
+        memory.keep([turned(final, v_first).contiguous()])
+        return y
+
+    def convolve(self, module: Any, x: Tensor, activation: str | None) -> Tensor:
+        """What the `Conv1d` makes of `x`, continuing the cache."""
+        memory, readable = self.memory, is_plain(module, offloaded=True)
+        window = before = None
+        if memory is not None and memory.in_place and readable:
+            window = memory.window(x, self.width)
+        elif memory is not None:
+            before = memory.exchange_window(x, self.width)
+        if not readable:
+            y = convolved_by(module, x, before, self.bounds, self.width - 1)
+            return self._masked(torch.nn.functional.silu(y) if activation else y)
+        y, _ = causal_conv1d(
+            x,
+            *taps(module),
+            activation=activation,
+            initial_state=before,
+            state=window,
+            **self.keywords,
+        )
+        return self._masked(y)
 
     def scan(
         self,
         scan: Scan,
         tensors: Sequence[Tensor],
-        shape: Sequence[int],
+        shape: Callable[[], Sequence[int]],
         v_first: bool = False,
     ) -> Tensor:
-        """`scan(*tensors, stepping, **keywords)`, continuing the cache.
-
-        `stepping` says that transformers would use its kernel for single tokens. A `v_first`
-        cache holds each state transposed.
-        """
+        """`scan(*tensors, **keywords)`, continuing the cache. The rest is as for `states`."""
         memory = self.memory
         if memory is None:
-            return scan(*tensors, False, **self.bounds)[0]
+            return scan(*tensors, **self.keywords)[0]
         if memory.in_place:
             state = turned(memory.state(tensors[0], shape), v_first)
-            return scan(*tensors, self.stepping(), state=state)[0]
+            return scan(*tensors, state=state, **self.keywords)[0]
         last = turned(memory.last_state(), v_first)
         outputs, finals = [], []
-        for piece, stepping in memory.pieces(self.x.shape[1]):
+        for piece in memory.pieces():
             parts = [
                 it if piece is None else it[:, piece].contiguous() for it in tensors
             ]
             y, last = scan(
-                *parts, stepping, initial_state=last, output_final_state=True
+                *parts, initial_state=last, output_final_state=True, **self.keywords
             )
             finals.append(turned(last, v_first).contiguous())
             last = turned(finals[-1], v_first)
@@ -104,30 +171,9 @@ class Call:
         memory.keep(finals)
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1)
 
-    def stepping(self) -> bool:
-        return self.memory is not None and self.memory.started and self.x.shape[1] == 1
-
-
-def _bounds(
-    keywords: dict[str, Any], rows: int, mask: Tensor | None, cache: Any, labelled: bool
-) -> dict[str, Any]:
-    offsets, labels = keywords.get("cu_seq_lens_q"), keywords.get("seq_idx")
-    if offsets is None:
-        offsets = keywords.get("cu_seqlens")
-    if offsets is not None:
-        if rows > 1 and mask is not None:
-            raise ValueError(
-                "cu_seq_lens_q is given for several padded rows; expected seq_idx, as "
-                "offsets may or may not count the padding"
-            )
-        alone = rows == 1 and len(offsets) == 2  # which a cache can hold
-        return {} if alone and cache is not None else {"cu_seqlens": offsets}
-    if labels is None:
-        return {}
-    return {"seq_idx": labels} if labelled else {"cu_seqlens": _offsets(labels)}
-
-
-def _offsets(labels: Tensor) -> Tensor:
-    """Into all rows, joined. This waits for the GPU."""
-    starts = labels.diff(dim=1, prepend=labels[:, :1] - 1).flatten().nonzero()[:, 0]
-    return torch.cat([starts, starts.new_full([1], labels.numel())])
+    def _masked(self, x: Tensor) -> Tensor:
+        """Zeros for padding that stays in its place."""
+        real = self.bounds.real
+        if real is None or self.bounds.offsets is not None:
+            return x
+        return torch.where(real.view(*real.shape, *[1] * (x.ndim - 2)), x, 0)

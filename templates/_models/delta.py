@@ -8,11 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
-from ..causal_conv1d.op import causal_conv1d
 from ..gated_delta_mixer.op import gated_delta_mixer
 from ..gated_delta_rule.op import gated_delta_rule
 from ..gated_rms_norm.op import gated_rms_norm
-from .calls import Call
+from .calls import Call, forward_of
 from .parts import beyond_kernels, is_plain, taps
 
 
@@ -84,7 +83,7 @@ PROJECTIONS: dict[str, Callable[[Any, Tensor], Projected]] = {
 
 def objection(layer: Any) -> str | None:
     K, V = (getattr(layer, f"head_{it}_dim", None) or layer.head_dim for it in "kv")
-    if layer.conv1d.bias is not None:
+    if getattr(layer.conv1d, "bias", None) is not None:
         return "its convolution has a bias"
     return beyond_kernels(layer.conv_kernel_size, K, V, layer.activation)
 
@@ -92,20 +91,16 @@ def objection(layer: Any) -> str | None:
 def methods(stock: type) -> dict[str, Any]:
     project = PROJECTIONS[stock.__name__]
 
-    def forward(
-        self: Any,
-        hidden_states: Tensor,
-        cache: Any = None,
-        attention_mask: Tensor | None = None,
-        **kwargs: Any,
-    ) -> Tensor:
-        call = Call(self, hidden_states, cache, attention_mask, kwargs, labelled=False)
-        it = project(self, call.x)
+    def mix(layer: Any, call: Call) -> Tensor:
+        it, convolution = project(layer, call.x), layer.conv1d
+        if call.late:
+            qkv, z, a, b = (call.packed(each) for each in it[:4])
+            it = Projected(qkv, z, a, b, *it[4:])
         fusable = call.fusable and it.A_log is not None and is_plain(it.norm)
-        y = (_fused if fusable else _separate)(call, it, taps(self.conv1d)[0])
-        return it.out(call.in_rows(y.flatten(2)))
+        run = _fused if fusable and is_plain(convolution, offloaded=True) else _separate
+        return call.output(it.out, run(call, it, convolution).flatten(2))
 
-    return {"forward": forward}
+    return {"forward": forward_of(stock, mix)}
 
 
 def _state_shape(it: Projected) -> tuple[int, int, int]:
@@ -113,33 +108,33 @@ def _state_shape(it: Projected) -> tuple[int, int, int]:
     return heads, (it.qkv.shape[2] - heads * V) // (2 * it.key_heads), V
 
 
-def _fused(call: Call, it: Projected, weight: Tensor) -> Tensor:
+def _fused(call: Call, it: Projected, convolution: Any) -> Tensor:
     assert it.A_log is not None and it.dt_bias is not None
-    return gated_delta_mixer(
+    weight, _ = taps(convolution)
+    result = gated_delta_mixer(
         *(it.qkv, it.z, it.a, it.b, weight, it.A_log, it.dt_bias, it.norm.weight),
         key_heads=it.key_heads,
         eps=it.norm.variance_epsilon,
         activation=it.norm.activation,
         beta_activation="twice_sigmoid" if it.doubled else "sigmoid",
-        **call.states(it.qkv, weight.shape[1], _state_shape(it)),
+        **call.states(it.qkv, lambda: _state_shape(it)),
     )
+    return call.kept(result, it.qkv)
 
 
-def _rule(*arguments: Any, **keywords: Any) -> tuple[Tensor, Tensor | None]:
-    return gated_delta_rule(*arguments[:-1], l2norm=True, **keywords)
-
-
-def _separate(call: Call, it: Projected, weight: Tensor) -> Tensor:
-    convolution = functools.partial(causal_conv1d, weight=weight, activation="silu")
-    heads, K, V = shape = _state_shape(it)
-    mixed = call.convolve(convolution, it.qkv, weight.shape[1])
+def _separate(call: Call, it: Projected, convolution: Any) -> Tensor:
+    heads, K, V = _state_shape(it)
+    mixed = call.convolve(convolution, it.qkv, "silu")
     q, k, v = mixed.split([it.key_heads * K, it.key_heads * K, heads * V], 2)
     q, k, v = q.unflatten(2, (-1, K)), k.unflatten(2, (-1, K)), v.unflatten(2, (-1, V))
     g, beta = it.a, it.b.sigmoid()
     if it.A_log is not None and it.dt_bias is not None:
         rate = it.A_log.float().exp()
         g = -(rate[:, None] if g.ndim == 4 else rate) * softplus(g.float() + it.dt_bias)
-    o = call.scan(_rule, [q, k, v, g, beta * 2 if it.doubled else beta], shape)
+    rule = functools.partial(gated_delta_rule, l2norm=True)
+    o = call.scan(
+        rule, [q, k, v, g, beta * 2 if it.doubled else beta], lambda: (heads, K, V)
+    )
     norm = it.norm
     if not is_plain(norm):
         return norm(o.view(-1, V), it.z.view(-1, V)).view(o.shape)

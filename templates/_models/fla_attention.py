@@ -3,8 +3,8 @@
 from typing import Any
 
 from ..gated_attention import compat_fla
+from .fla_calls import forward_of
 from .parts import beyond_kernels
-from .rebinding import rebound
 
 
 def objection(layer: Any) -> str | None:
@@ -14,4 +14,4 @@ def objection(layer: Any) -> str | None:
 
 
 def methods(stock: Any) -> dict[str, Any]:
-    return {"forward": rebound(stock.forward, compat_fla)}
+    return {"forward": forward_of(stock, compat_fla)}

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from ..gated_delta_mixer.op import gated_delta_mixer
 from ..gated_delta_rule import compat_fla as rule
+from .fla_calls import forward_of
 from .parts import beyond_kernels, is_plain
-from .rebinding import rebound
 
 
 def objection(layer: Any) -> str | None:
@@ -17,25 +17,19 @@ def objection(layer: Any) -> str | None:
 
 
 def methods(stock: Any) -> dict[str, Any]:
-    separate = rebound(stock.forward, rule)
     is_kda = stock.__name__ == "KimiDeltaAttention"
 
-    def forward(
-        self: Any,
-        hidden_states: Tensor,
-        attention_mask: Tensor | None = None,
-        past_key_values: Any = None,
-        *others: Any,
-        **kwargs: Any,
-    ) -> Any:
-        if attention_mask is None and past_key_values is None and _is_fusable(self):
-            y = _fused(self, hidden_states, kwargs.get("cu_seqlens"), is_kda)
-            return self.o_proj(y.flatten(2)), None, None
-        return separate(
-            self, hidden_states, attention_mask, past_key_values, *others, **kwargs
-        )
+    def fused(layer: Any, x: Tensor, offsets: Tensor | None) -> Tensor | None:
+        if not _is_fusable(layer):
+            return None
+        return layer.o_proj(_fused(layer, x, offsets, is_kda).flatten(2))
 
-    return {"forward": separate if stock.__name__ == "DeltaNet" else forward}
+    gated = stock.__name__ != "DeltaNet"
+    return {
+        "forward": forward_of(stock, rule, fused if gated else None),
+        # FLA would read the three convolutions' weights for its own kernel, and not call them.
+        "_use_fused_qkv_conv": lambda *_, **__: False,
+    }
 
 
 def _convolutions(layer: Any) -> list[Any]:
@@ -45,7 +39,7 @@ def _convolutions(layer: Any) -> list[Any]:
 def _is_fusable(layer: Any) -> bool:
     if layer.conv_bias or not (layer.use_short_conv and hasattr(layer, "g_proj")):
         return False
-    return all(is_plain(it, "fla.") for it in [*_convolutions(layer), layer.o_norm])
+    return all(is_plain(it) for it in [*_convolutions(layer), layer.o_norm])
 
 
 def _fused(layer: Any, x: Tensor, cu_seqlens: Tensor | None, is_kda: bool) -> Tensor:

@@ -5,22 +5,32 @@ STOCK = "_kernfit_stock"  # an accelerated class's attribute: the class it stand
 # The first and last minor release whose layers these modules have been checked against.
 RELEASES = {"transformers": ((5, 17), (5, 27)), "fla": ((0, 6), (0, 6))}
 
+# A model's layer, the module here that serves it, and the model that holds such layers.
 _TRANSFORMERS = {
-    ("qwen3_next", "Qwen3NextGatedDeltaNet"): "delta",
-    ("qwen3_5", "Qwen3_5GatedDeltaNet"): "delta",
-    ("qwen3_5_moe", "Qwen3_5MoeGatedDeltaNet"): "delta",
-    ("olmo_hybrid", "OlmoHybridGatedDeltaNet"): "delta",
-    ("kimi_linear", "KimiLinearDeltaAttention"): "delta",
-    ("mamba2", "Mamba2Mixer"): "mamba",
-    ("nemotron_h", "NemotronHMamba2Mixer"): "mamba",
-    ("granitemoehybrid", "GraniteMoeHybridMambaLayer"): "mamba",
-    ("falcon_h1", "FalconH1Mixer"): "mamba",
-    ("lfm2", "Lfm2ShortConv"): "short_conv",
+    "qwen3_next": ("Qwen3NextGatedDeltaNet", "delta", "Qwen3NextModel"),
+    "qwen3_5": ("Qwen3_5GatedDeltaNet", "delta", "Qwen3_5TextModel"),
+    "qwen3_5_moe": ("Qwen3_5MoeGatedDeltaNet", "delta", "Qwen3_5MoeTextModel"),
+    "olmo_hybrid": ("OlmoHybridGatedDeltaNet", "delta", "OlmoHybridModel"),
+    "kimi_linear": ("KimiLinearDeltaAttention", "delta", "KimiLinearModel"),
+    "mamba2": ("Mamba2Mixer", "mamba", "Mamba2Model"),
+    "nemotron_h": ("NemotronHMamba2Mixer", "mamba", "NemotronHModel"),
+    "granitemoehybrid": (
+        "GraniteMoeHybridMambaLayer",
+        "mamba",
+        "GraniteMoeHybridModel",
+    ),
+    "falcon_h1": ("FalconH1Mixer", "mamba", "FalconH1Model"),
+    "lfm2": ("Lfm2ShortConv", "short_conv", "Lfm2Model"),
 }
-SERVED_BY = {
+BACKBONES = {
+    f"transformers.models.{model}.modeling_{model}.{name}": "backbones"
+    for model, (_, _, name) in _TRANSFORMERS.items()
+} | {"fla.models.modeling_utils.FLAModel": "fla_backbones"}
+SERVED_BY = BACKBONES | {
     f"transformers.models.{model}.modeling_{model}.{name}": module
-    for (model, name), module in _TRANSFORMERS.items()
-} | {
+    for model, (name, module, _) in _TRANSFORMERS.items()
+}
+SERVED_BY |= {
     "fla.layers.gated_deltanet.GatedDeltaNet": "fla_delta",
     "fla.layers.kda.KimiDeltaAttention": "fla_delta",
     "fla.layers.delta_net.DeltaNet": "fla_delta",

@@ -4,9 +4,12 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 
-def rebound(method: Any, *modules: ModuleType) -> Any:
-    """A copy of `method` in whose globals the names that these modules offer are theirs."""
-    scope = dict(method.__globals__)
+def rebound(method: Any, *modules: ModuleType, **others: Any) -> Any:
+    """A copy of `method` in whose globals the names that these modules offer are theirs.
+
+    `others` replace further globals.
+    """
+    scope = method.__globals__ | others
     del scope["__name__"]  # or torch.compile would look them up in that module
     for module in modules:
         scope |= {name: getattr(module, name) for name in module.__all__}

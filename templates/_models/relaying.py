@@ -1,28 +1,58 @@
-"""Passes a packed batch's bounds through a module that would drop them."""
+"""Passes a call's bounds through the modules around the layers."""
 
 import functools
+import inspect
+from collections.abc import Callable
 from typing import Any
 
-KEYWORDS = ("cu_seq_lens_q", "cu_seqlens", "seq_idx")
+from torch import Tensor
+
+from .bounds import KEYWORD
+from .known import STOCK
+from .starts import PACKING
+
+Keywords = dict[str, Any]
+
+
+def by_keyword(
+    stock: Any, prepared: Callable[[Any, Tensor, Keywords], Keywords]
+) -> dict[str, Any]:
+    """A model's `forward` on the arguments that `prepared(model, input, arguments)` gives."""
+    _, *names = inspect.signature(stock.forward).parameters
+
+    @functools.wraps(stock.forward)  # transformers reads its signature
+    def forward(self: Any, *arguments: Any, **keywords: Any) -> Any:
+        if arguments:
+            keywords = dict(**dict(zip(names, arguments, strict=False)), **keywords)
+        x = keywords.get("inputs_embeds")
+        x = keywords.get("input_ids") if x is None else x
+        if x is not None:  # or else the model says what is missing
+            keywords = prepared(self, x, keywords)
+        return stock.forward(self, **keywords)
+
+    return {"forward": forward}
 
 
 class Relaying:
     """Stands for `module` in one call of its `forward`, and gives `child` the bounds."""
 
-    def __init__(self, module: Any, child: str, bounds: dict[str, Any]) -> None:
+    def __init__(self, module: Any, child: str, bounds: Keywords) -> None:
         self._module, self._child, self._bounds = module, child, bounds
 
     def __getattr__(self, name: str) -> Any:
         found = getattr(self._module, name)
-        return (
-            functools.partial(found, **self._bounds) if name == self._child else found
-        )
+        if name == self._child and hasattr(type(found), STOCK):
+            return functools.partial(found, **self._bounds)
+        return found
 
 
 def relayed(stock: Any, child: str) -> dict[str, Any]:
-    @functools.wraps(stock.forward)  # transformers reads its signature
+    """For a module that would drop them."""
+
+    @functools.wraps(stock.forward)
     def forward(self: Any, *arguments: Any, **keywords: Any) -> Any:
-        bounds = {it: keywords[it] for it in KEYWORDS if keywords.get(it) is not None}
+        names = (KEYWORD,) if KEYWORD in keywords else PACKING
+        bounds = {it: keywords[it] for it in names if keywords.get(it) is not None}
         module = Relaying(self, child, bounds) if bounds else self
         return stock.forward(module, *arguments, **keywords)
 

@@ -18,12 +18,14 @@ from typing import Any, TypeVar
 from torch import nn
 
 from .._shared.supported import dotted, release
-from .known import DROPS_BOUNDS, RELEASES, SERVED_BY, STOCK
+from .known import BACKBONES, DROPS_BOUNDS, RELEASES, SERVED_BY, STOCK
 from .relaying import relayed
 
 Model = TypeVar("Model", bound=nn.Module)
 
 _log = logging.getLogger("kernfit")
+_SURROUNDING = BACKBONES.keys() | DROPS_BOUNDS.keys()
+_UNRELAYED = "its forward has been replaced, so packed sequences may see each other"
 
 
 class NotUnderstood(Exception):
@@ -46,11 +48,15 @@ def accelerate(model: Model) -> Model:
                 replaced[stock.__name__] += 1
         except NotUnderstood as reason:
             left[f"{stock.__name__} ({reason})"] += 1
+    for module in filter(_surrounds, _layers(model) if replaced else []):
+        stock = _stock(module)
+        if _is_patched(module, stock, _known(stock, _SURROUNDING)):
+            left[f"{stock.__name__} ({_UNRELAYED})"] += 1
+        else:
+            _become(module, _accelerated(stock))
     name, alone = type(model).__name__, f"; left alone {_listed(left)}" * bool(left)
     if not replaced:
         raise ValueError(f"{name} has no layer that kernfit can accelerate{alone}")
-    for module in filter(_drops_bounds, _layers(model)):
-        _become(module, _accelerated(_stock(module)))
     level = logging.WARNING if left else logging.INFO
     _log.log(level, "%s: accelerated %s%s", name, _listed(replaced), alone)
     return model
@@ -95,14 +101,19 @@ def _known(cls: type, paths: Container[str] = SERVED_BY) -> type | None:
 
 def _is_recurrent(layer: nn.Module, stock: type) -> bool:
     """An unknown layer is told by its convolution or by its library, to be named."""
+    if _known(stock, BACKBONES):
+        return False
     convolves = any(name == "conv1d" for name, _ in layer.named_children())
     return bool(_known(stock)) or convolves or stock.__module__.startswith("fla.layers")
 
 
-def _drops_bounds(module: nn.Module) -> bool:
-    known = _known(type(module), DROPS_BOUNDS)
+def _surrounds(module: nn.Module) -> bool:
+    """Whether it has yet to be made to find a call's bounds, or to pass them on."""
+    known = _known(type(module), _SURROUNDING)
     if known is None or hasattr(type(module), STOCK):
         return False
+    if _path(known) in BACKBONES:
+        return any(hasattr(type(it), STOCK) for it in module.modules())
     _, last = DROPS_BOUNDS[_path(known)]
     return release(sys.modules["transformers"].__version__) <= last
 
@@ -131,7 +142,7 @@ def _check(layer: nn.Module, stock: type) -> None:
         raise NotUnderstood(reason)
 
 
-def _is_patched(layer: nn.Module, stock: Any, known: type) -> bool:
+def _is_patched(layer: nn.Module, stock: Any, known: Any) -> bool:
     """In its class or in itself. Hooks for `device_map` keep the method that they wrap."""
     scope = getattr(inspect.unwrap(stock.forward), "__globals__", {})
     own = vars(layer).get("_old_forward", layer.forward)
@@ -147,6 +158,8 @@ def _accelerated(stock: type) -> type:
     assert known is not None
     if _path(known) in DROPS_BOUNDS:
         methods = relayed(stock, DROPS_BOUNDS[_path(known)][0])
+    elif _path(known) in BACKBONES:
+        methods = _module_for(known).methods(stock)
     else:
         methods = _module_for(known).methods(known)
     members = {STOCK: stock, "__module__": stock.__module__, "__reduce_ex__": _reduce}

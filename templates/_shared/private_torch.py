@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch.autograd import forward_ad
+from torch.nn.modules import module as every_module
 
 
 def _public_stream(index: int) -> int:
@@ -58,10 +59,34 @@ def lazily_negated(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def has_hooks(module: torch.nn.Module) -> bool:
-    """Of its own, which only a call of it would run."""
-    return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
+    """Its own or those for all modules, which only a call of it would run."""
+    return any(_hook_tables(module))
+
+
+def hooks_of(module: torch.nn.Module) -> list[Any]:
+    return [it for table in _hook_tables(module) for it in table.values()]
+
+
+def _hook_tables(module: torch.nn.Module) -> tuple[dict[int, Any], ...]:
+    return (
+        module._forward_hooks,
+        module._forward_pre_hooks,
+        module._backward_hooks,
+        module._backward_pre_hooks,
+        every_module._global_forward_hooks,
+        every_module._global_forward_pre_hooks,
     )
+
+
+def assert_on_device(holds: torch.Tensor, message: str) -> None:
+    """With no wait for the GPU."""
+    torch._assert_async(holds, message)
+
+
+def size_from_data(least: int) -> Any:
+    """For a custom op's fake: a size that only running it tells.
+
+    The public `new_dynamic_size` breaks the graph unless `fullgraph` is set.
+    """
+    shapes = torch.library.get_ctx()._shape_env
+    return torch._library.fake_impl.allocate_size(shapes, least)

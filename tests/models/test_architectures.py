@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from conftest import DEVICE
 from tiny_models import (
     ARCHITECTURES,
     KINDS,
@@ -13,8 +12,6 @@ from tiny_models import (
     pair,
     tokens,
 )
-
-import kernfit
 
 each = pytest.mark.parametrize("name", ARCHITECTURES)
 
@@ -59,67 +56,13 @@ def test_gradients_flow_through_a_cache(name):
     assert_near(gradients(fast, logits.sin().sum()), wanted, 2e-4)
 
 
-@pytest.mark.parametrize("name", [*KINDS, "falcon_h1_no_norm"])
-def test_beam_search_from_left_padding(name):
-    ids, mask = tokens(2, 5), torch.tensor([[0, 0, 1, 1, 1], [1] * 5], device=DEVICE)
-    options = dict(attention_mask=mask, max_new_tokens=3, num_beams=2, do_sample=False)
-    options |= dict(output_logits=True, return_dict_in_generate=True)
-    wanted, got = (it.generate(ids * mask, **options) for it in pair(name))
-    assert torch.equal(got.sequences, wanted.sequences)
-    assert_near(torch.stack(got.logits), torch.stack(wanted.logits))
-
-
-@pytest.mark.parametrize("name", KINDS)
-@pytest.mark.parametrize("rows, form", [(1, "both"), (2, "seq_idx"), (2, "offsets")])
-def test_packed_sequences_are_as_if_alone(name, rows, form):
-    (stock, fast), lengths, ids = pair(name), [2, 4, 1, 5], tokens(1, 12)
-    counts = torch.tensor(lengths, device=DEVICE)
-    bounds = {"seq_idx": torch.repeat_interleave(counts).int().view(rows, -1)}
-    if form == "offsets":
-        del bounds["seq_idx"]
-    if form != "seq_idx":
-        bounds["cu_seq_lens_q"] = torch.tensor([0, 2, 6, 7, 12], device=DEVICE).int()
-    positions = torch.cat([torch.arange(it, device=DEVICE) for it in lengths])
-    if name != "mamba2":  # which has no attention to keep apart
-        bounds["position_ids"] = positions.view(rows, -1)
-    got = fast(ids.view(rows, -1), use_cache=False, **bounds).logits.view(1, 12, -1)
-    wanted = [stock(it, use_cache=False).logits for it in ids.split(lengths, 1)]
-    wanted = torch.cat(wanted, 1)
-    assert_near(got, wanted)
-    if rows == 1:
-        wanted = gradients(stock, wanted.sin().sum())
-        assert_near(gradients(fast, got.sin().sum()), wanted, 2e-4)
-
-
 @torch.no_grad()
-def test_a_packed_batch_neither_continues_a_cache_nor_leaves_one_to_continue():
-    _, fast = pair("mamba2")
-    ids, labels = tokens(1, 4), torch.tensor([[0, 0, 1, 1]], device=DEVICE).int()
-    cache = cached(fast(ids, use_cache=True, seq_idx=labels))
-    with pytest.raises(ValueError, match="comes from a packed batch"):
-        fast(ids, use_cache=True, **cache)
-    cache = cached(fast(ids, use_cache=True))
-    with pytest.raises(ValueError, match="holds earlier tokens"):
-        fast(ids, use_cache=True, seq_idx=labels, **cache)
-
-
-@torch.no_grad()
-def test_offsets_of_one_sequence_suit_a_cache_and_those_of_padded_rows_are_refused():
-    (stock, fast), ids = pair("lfm2"), tokens(2, 4)
-    offsets = torch.tensor([0, 4, 7], device=DEVICE).int()
-    got = fast(ids[:1], use_cache=True, cu_seq_lens_q=offsets[:2])
-    assert_near(cache_contents(got), cache_contents(stock(ids[:1], use_cache=True)))
-    with pytest.raises(ValueError, match="several padded rows"):
-        fast(ids, attention_mask=torch.ones_like(ids).tril(2), cu_seq_lens_q=offsets)
-
-
-@torch.no_grad()
-def test_bounds_reach_the_layers_of_a_subclass():
-    model, ids = pair("mamba2")[0], tokens(1, 4)
-    wanted = model(ids[:, 2:]).logits
-    model.__class__ = type("Sharded", (type(model),), {})
-    labels = torch.tensor([[0, 0, 1, 1]], device=DEVICE).int()
-    assert_near(kernfit.accelerate(model)(ids, seq_idx=labels).logits[:, 2:], wanted)
+def test_a_limit_on_the_step_size_holds_in_decoding():
+    (stock, fast), ids = pair("nemotron_h"), tokens(1, 4)
+    for model in (stock, fast):
+        model.model.layers[0].mixer.time_step_limit = (0.0, 0.1)
+    got = fast(ids[:, 3:], **cached(fast(ids[:, :3], use_cache=True))).logits
+    assert_near(got, stock(ids).logits[:, 3:])
 
 
 @pytest.mark.parametrize("name", KINDS)

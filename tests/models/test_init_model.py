@@ -49,6 +49,12 @@ def use_in_every_way(model):
                 cache = cached(model.eval()(ids, attention_mask=mask, use_cache=True))
                 model(ids[:, :1], use_cache=True, **cache)
                 model(ids, use_cache=True, **cache)
+    with torch.no_grad():  # a step of which one row is padding
+        mask = torch.ones_like(ids[:, :2]).tril()
+        cache = cached(model(ids[:, :1], use_cache=True))
+        model(ids[:, :1], attention_mask=mask, use_cache=True, **cache)
+    model.train()(ids, labels=ids, attention_mask=ids > 9).loss.backward()
+    model(ids, labels=ids, position_ids=ids % 2).loss.backward()
     labels = torch.tensor([[0, 0, 1, 1, 1]], device=DEVICE).int()
     offsets = torch.tensor([0, 2, 5], device=DEVICE).int()
     for bounds in ({"seq_idx": labels}, {"seq_idx": labels, "cu_seq_lens_q": offsets}):
@@ -73,6 +79,12 @@ def unserved(model, config, monkeypatch):
 
     monkeypatch.setattr(Dispatcher, "__call__", noting)
     use_in_every_way(accelerate(model))
+    for it in model.modules():
+        if isinstance(it, torch.nn.Conv1d):
+            it.register_forward_hook(lambda *_: None)
+    ids = tokens(2, 5)
+    for mask in (None, ids > 9):
+        model(ids, labels=ids, attention_mask=mask).loss.backward()
     return missed
 
 
@@ -93,6 +105,7 @@ def test_no_call_of_the_model_is_left_to_a_generic_variant(name, changes, monkey
 
 
 HEADS_OF_128 = dict(linear_key_head_dim=128, linear_value_head_dim=128)
+OLMO = dict(linear_key_head_dim=96, linear_value_head_dim=192)
 
 
 @pytest.mark.parametrize(
@@ -101,14 +114,15 @@ HEADS_OF_128 = dict(linear_key_head_dim=128, linear_value_head_dim=128)
         ("qwen3_5", HEADS_OF_128),
         ("qwen3_next", HEADS_OF_128),
         ("kimi_linear", dict(linear_head_dim=128)),
+        ("olmo_hybrid", OLMO),
+        ("lfm2", dict(hidden_size=256, conv_bias=False)),
         ("mamba2", dict(hidden_size=256, num_heads=8, head_dim=64, state_size=128)),
     ],
 )
 def test_the_built_in_mixers_are_cut_for_published_heads(name, changes, monkeypatch):
     model = stock(name, **changes).bfloat16()
     missed = unserved(model, load_config(ROOT / "kernels.toml"), monkeypatch)
-    # Only `seq_idx` without `cu_seq_lens_q` is left to Mamba's generic mixer.
-    assert not [it for it in missed if "mixer" in it[0] and "labelled" not in str(it)]
+    assert not [it for it in missed if "mixer" in it[0] or name == "lfm2"]
 
 
 def test_the_generated_package_runs_the_model_strictly(monkeypatch):

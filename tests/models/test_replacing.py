@@ -113,3 +113,17 @@ def test_restore_changes_nothing_under_another_librarys_class():
     with pytest.raises(ValueError, match="Sharded got another class after"):
         kernfit.restore(model)
     assert recurrent_layer(model) is mixers(model)[0]
+
+
+def test_a_model_whose_forward_cannot_find_bounds_is_named(caplog):
+    model = stock("lfm2")
+    model.model.forward = lambda **_: None
+    kernfit.accelerate(model)
+    assert "left alone 1 Lfm2Model (its forward has been replaced, so" in caplog.text
+
+
+@torch.no_grad()
+def test_a_model_still_records_its_hidden_states():
+    models = pair("lfm2")
+    wanted, got = (it(tokens(1, 3), output_hidden_states=True) for it in models)
+    assert_near(torch.stack(got.hidden_states), torch.stack(wanted.hidden_states))

@@ -12,32 +12,18 @@ from conftest import DEVICE
 from tiny_models import (
     KINDS,
     assert_near,
-    cached,
     gradients,
     pair,
     recurrent_layer,
     stock,
     tokens,
 )
+from tiny_models import called as called
 
 import kernfit
-from kernfit.kernels._shared.dispatch.dispatcher import Dispatcher
 
 kinds = pytest.mark.parametrize("name", KINDS)
 IDS = tokens(1, 6)
-
-
-@pytest.fixture
-def called(monkeypatch):
-    """The operations that have run."""
-    names, call = [], Dispatcher.__call__
-
-    def noting(self, *arguments):
-        names.append(self.name)
-        return call(self, *arguments)
-
-    monkeypatch.setattr(Dispatcher, "__call__", noting)
-    return names
 
 
 def trained(model):
@@ -129,26 +115,6 @@ def test_a_device_map_leaves_the_mixer_in_use(tmp_path, called):
     assert called == ["gated_delta_mixer"]
 
 
-@pytest.mark.parametrize(
-    "name, part",
-    [("qwen3_5", "norm"), ("mamba2", "norm"), ("kimi_linear", "forget_gate")],
-)
-@torch.no_grad()
-def test_a_hook_on_a_part_that_would_be_fused_still_runs(name, part):
-    models = pair(name)
-    before = models[0](IDS).logits
-    for model in models:
-        inner = next(
-            it
-            for key, it in model.named_modules()
-            if key.endswith(("attn." + part, "mixer." + part))
-        )
-        inner.register_forward_hook(lambda module, inputs, output: 3 * output)
-    wanted, got = (it(IDS).logits for it in models)
-    assert not torch.allclose(wanted, before, atol=1e-2)
-    assert_near(got, wanted)
-
-
 @torch.no_grad()
 def test_copies_are_accelerated_and_have_their_own_weights(called):
     slow, fast = pair("mamba2")
@@ -167,41 +133,3 @@ def test_what_is_saved_is_what_the_stock_model_saves(tmp_path):
         model.save_pretrained(tmp_path / name)
     a, b = ({it.name: it.read_bytes() for it in (tmp_path / n).iterdir()} for n in "ab")
     assert a == b and "model.safetensors" in a
-
-
-@pytest.mark.parametrize("name", ["kimi_linear", "falcon_h1", "lfm2"])
-def test_a_layer_compiles_whole(name):
-    slow, fast = pair(name)
-    x, layer = torch.randn(1, 5, 32, device=DEVICE), recurrent_layer(fast)
-    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
-    offsets = torch.tensor([0, 2, 5], device=DEVICE)
-    wanted, got = (it(x, cu_seq_lens_q=offsets).sin().sum() for it in (layer, compiled))
-    assert_near(gradients(layer, got), gradients(layer, wanted))
-
-    found = []
-    with torch.no_grad():
-        for run in (layer, torch.compile(layer, fullgraph=True, backend="eager")):
-            cache = transformers.DynamicCache(config=fast.config)
-            found.append(torch.cat([run(it, cache) for it in x.split([4, 1], 1)], 1))
-    assert_near(found[1], found[0])
-
-
-@torch.no_grad()
-def test_a_model_decodes_compiled_whole():
-    slow, fast = pair("mamba2")
-    wanted = slow(IDS[:, :1], use_cache=True, **cached(slow(IDS, use_cache=True)))
-    compiled = torch.compile(fast, fullgraph=True, backend="aot_eager")
-    got = compiled(IDS[:, :1], use_cache=True, **cached(fast(IDS, use_cache=True)))
-    assert_near(got.logits, wanted.logits)
-
-
-@pytest.mark.parametrize("name", ["qwen3_next", "kimi_linear", "falcon_h1", "lfm2"])
-@torch.no_grad()
-def test_a_layer_exports_for_any_batch_and_length(name):
-    layer = recurrent_layer(pair(name)[1])
-    dims = {0: torch.export.Dim("batch"), 1: torch.export.Dim("length")}
-    example, x = torch.randn(2, 7, 32, device=DEVICE), torch.randn(
-        1, 3, 32, device=DEVICE
-    )
-    program = torch.export.export(layer, (example,), dynamic_shapes=({**dims},))
-    assert torch.equal(program.module()(x), layer(x))

@@ -5,11 +5,13 @@ import functools
 import inspect
 import sys
 
+import pytest
 import torch
 import transformers
 from conftest import DEVICE
 
 import kernfit
+from kernfit.kernels._shared.dispatch.dispatcher import Dispatcher
 
 VOCABULARY = 50
 COMMON = dict(vocab_size=VOCABULARY, hidden_size=32, num_hidden_layers=2)
@@ -41,7 +43,7 @@ ARCHITECTURES = {
     "mamba2": (
         "Mamba2Config",
         dict(num_heads=2, head_dim=32, state_size=16, n_groups=2, chunk_size=8)
-        | dict(num_hidden_layers=1, time_step_limit=(0.0, 0.5)),
+        | dict(num_hidden_layers=1),
     ),
     "nemotron_h": (
         "NemotronHConfig",
@@ -108,6 +110,20 @@ def tokens(*shape, seed=1):
     return torch.randint(2, VOCABULARY, shape, generator=generator).to(DEVICE)
 
 
+def tensor(values):
+    return torch.tensor(values, device=DEVICE)
+
+
+def positions_of(lengths):
+    return tensor([[t for length in lengths for t in range(length)]])
+
+
+def alone(model, ids, lengths):
+    """The logits that each sequence of one packed row has by itself."""
+    parts = ids.split(lengths, 1)
+    return torch.cat([model(it, use_cache=False).logits for it in parts], 1)
+
+
 def recurrent_layer(model):
     ours = [it for it in model.modules() if hasattr(type(it), "_kernfit_stock")]
     return next(it for it in ours if hasattr(it, "layer_idx"))
@@ -144,3 +160,16 @@ def assert_near(got, wanted, tolerance=1e-4):
         assert (got[name].shape, got[name].dtype) == (it.shape, it.dtype), name
         error = (got[name].double() - it.double()).norm()
         assert error <= tolerance * it.double().norm(), name
+
+
+@pytest.fixture
+def called(monkeypatch):
+    """The operations that have run."""
+    names, call = [], Dispatcher.__call__
+
+    def noting(self, *arguments):
+        names.append(self.name)
+        return call(self, *arguments)
+
+    monkeypatch.setattr(Dispatcher, "__call__", noting)
+    return names

@@ -34,6 +34,13 @@ def emptied(results: Sequence[torch.Tensor]) -> Results:
     return [None if it.dtype == ABSENT else it for it in results]
 
 
+def namespace(folder: str | None) -> str:
+    """For the custom ops of the generated package that has this folder."""
+    package = str(folder).rpartition(".")[0]
+    digest = hashlib.sha256(package.encode()).hexdigest()[:6]
+    return re.sub(r"\W", "_", f"kernfit_{package}_{digest}", flags=re.ASCII)
+
+
 class CustomOps:
     """`op` and `backward_op` live in a namespace of the package's own.
 
@@ -50,12 +57,7 @@ class CustomOps:
         absent = forward.signature.stateful()
         self.kept = [it for it in range(len(backward.inputs)) if it not in absent]
         self.count = len(self.kept)
-        package = forward.package.rpartition(".")[0]
-        digest = hashlib.sha256(package.encode()).hexdigest()[:6]
-        self.name = name = (
-            re.sub(r"\W", "_", f"kernfit_{package}_{digest}", flags=re.ASCII)
-            + f"::{forward.name}"
-        )
+        self.name = name = f"{namespace(forward.package)}::{forward.name}"
         parameters = inspect.signature(describe).parameters.values()
         self.names = [it.name for it in parameters]
         self.types = [TYPES[it.annotation] for it in parameters]

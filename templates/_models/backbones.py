@@ -1,0 +1,71 @@
+"""The model around transformers' layers, which finds a call's bounds once for all of them."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import DynamicLayer
+
+from .attention import kept_apart
+from .bounds import KEYWORD, can_wait
+from .caches import bounds_with, given_cache, was_reset
+from .relaying import by_keyword
+
+
+def methods(stock: Any) -> dict[str, Any]:
+    # The bounds travel as a keyword, so a layer that is run again for its gradients has them.
+    return by_keyword(stock, functools.partial(_prepared, _attends(stock)))
+
+
+def _attends(stock: type) -> bool:
+    return not any(it.__name__ == "Mamba2Model" for it in stock.__mro__)
+
+
+def _prepared(
+    attends: bool, model: Any, x: Tensor, keywords: dict[str, Any]
+) -> dict[str, Any]:
+    cache, mask = given_cache(keywords), keywords.get("attention_mask")
+    layers = getattr(cache, "layers", [])
+    parts = [it for it in layers if hasattr(it, "has_previous_state")]
+    if any(was_reset(it) for it in parts) and can_wait(x):
+        _empty_attention(layers)
+    padding, packing = mask, keywords
+    if isinstance(mask, dict):
+        padding = mask.get("linear_attention", mask.get("conv"))
+    elif isinstance(mask, Tensor) and mask.ndim == 4:
+        padding, packing = _read_mask(mask, x, cache, keywords)
+    elif not isinstance(mask, Tensor):
+        padding = None
+    bounds = bounds_with(parts, x, padding, packing)
+    changes: dict[str, Any] = {KEYWORD: bounds}
+    # A mask in any other form is already what attention takes.
+    if attends and padding is mask:
+        if mask is not None and keywords.get("position_ids") is None:
+            # As in `generate`. The model's own would count the padding.
+            positions = (mask.bool().cumsum(1)[:, -x.shape[1] :] - 1).clamp(min=0)
+            changes["position_ids"] = positions.to(x.device)
+        if bounds.packed is not False:
+            changes |= kept_apart(model, x, bounds, cache, keywords)
+    return keywords | changes
+
+
+def _read_mask(
+    mask: Tensor, x: Tensor, cache: Any, keywords: dict[str, Any]
+) -> tuple[Tensor, dict[str, Any]]:
+    """Padding does not see itself, and a sequence's first token sees none before it."""
+    earlier = 0 if cache is None else cache.get_seq_length()
+    seen = mask[:, 0] > -1e4 if mask.is_floating_point() else mask[:, 0].bool()
+    columns = torch.arange(x.shape[1], device=mask.device) + earlier
+    real = seen.index_select(2, columns).diagonal(dim1=1, dim2=2)
+    if keywords.get("seq_idx") is None:
+        keywords = keywords | {"seq_idx": (seen.byte().argmax(2) == columns).cumsum(1)}
+    return real, keywords
+
+
+def _empty_attention(layers: list[Any]) -> None:
+    """In early releases `reset` only zeroes the keys, which attention would still see."""
+    for it in layers:
+        if isinstance(it, DynamicLayer):
+            it.keys = it.values = None
+            it.is_initialized = False
