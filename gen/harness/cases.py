@@ -42,17 +42,20 @@ class Case:
     """`style` is for the strides and alignments that are left open.
 
     `subset` seeds a choice of the gradients to ask for and to pass; 0 is all of them.
+    `hard` names one of the reference's `HARD_SAMPLES`.
     """
 
     values: Mapping[str, Any]
     style: str = "dense"
     subset: int = 0
+    hard: str = ""
 
     def describe(self, assumptions: Assumptions) -> str:
         free = (
             it for it in self.values.items() if assumptions.get(it[0], ...) != it[1]
         )
-        return ", ".join([*(f"{name}={value}" for name, value in free), self.style])
+        words = [*(f"{name}={value}" for name, value in free), self.style, self.hard]
+        return ", ".join(filter(None, words))
 
 
 def evaluate(expression: str, values: Mapping[str, Any]) -> Any:
@@ -211,6 +214,22 @@ def size_cases(family: Family, assumptions: Assumptions, base: Case) -> Iterator
         }
         if is_valid(family, values):
             yield Case(values, base.style)
+
+
+def hard_case(
+    family: Family,
+    assumptions: Assumptions,
+    base: Case,
+    name: str,
+    sizes: Mapping[str, int],
+) -> Case:
+    """`base` on a hard sample, at its sizes if the variant allows them."""
+    values = dict(base.values) | {
+        it.name: fitted(it, sizes[it.name], assumptions)
+        for it in family.all(Size)
+        if it.name in sizes
+    }
+    return Case(values if is_valid(family, values) else base.values, hard=name)
 
 
 def typical_case(

@@ -25,10 +25,13 @@ class Runner:
 
     Only that one may be sampled: a backward pass needs the forward one whole, or, if
     it reads none of its results (`alone`), needs it not to be interpreted at all.
+    A `whole` one is not sampled either.
     """
 
-    def __init__(self, package: Package, operation: str, alone: bool = False) -> None:
-        self.alone = alone
+    def __init__(
+        self, package: Package, operation: str, alone: bool = False, whole: bool = False
+    ) -> None:
+        self.alone, self.whole = alone, whole
         self.package, self.prefix = package, f"{package.name}.{operation}."
         self.plan: Any = None
         self.plans: list[Any] = []
@@ -67,7 +70,8 @@ class Runner:
                 self.replay = replay
             replay()
             if device.type == "cpu" and (watched or not self.alone):
-                self._interpret(plan, slots, watched and plan.slabs == 1)
+                may_sample = watched and plan.slabs == 1 and not self.whole
+                self._interpret(plan, slots, may_sample)
             return results
 
         return run

@@ -89,6 +89,8 @@ def make_inputs(
         (torch if device == "cuda" else torch.default_generator).manual_seed(seed)
         holds_data = device != "meta"
         filled = module.fill(known) if holds_data and hasattr(module, "fill") else {}
+        if holds_data and case.hard:
+            filled |= module.HARD_SAMPLES[case.hard](known)
         for tensor in family.all(Input):
             vars(known)[tensor.name] = None
             if tensor.when and not values[tensor.when]:

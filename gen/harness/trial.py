@@ -56,7 +56,10 @@ class Trial:
     def run(self, forced: str | None, card: Any = None) -> Outcome:
         """On poisoned memory, planned for `card`. Tensors without data only plan."""
         steering = self.package.runtime("steering")
-        runner = Runner(self.package, self.source.name, self._saves_nothing())
+        # On a hard sample, a late launch may mend what an earlier one wrote.
+        runner = Runner(
+            self.package, self.source.name, self._saves_nothing(), bool(self.case.hard)
+        )
         choice = {self.source.name: forced} if forced else {}
         self._restore()
         with steering.steered(steering.Steering(choice, backend=runner, card=card)):

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from kernfit.config.variants import Assumptions
-from kernfit.harness.cases import Case, size_cases
+from kernfit.harness.cases import Case, hard_case, size_cases
 from kernfit.harness.jobs import Report
-from kernfit.harness.sampling import EXACT
+from kernfit.harness.sampling import EXACT, reference_of
 from kernfit.harness.trial import Outcome, Trial
 from kernfit.spec import Size
 from kernfit.verify.subject import Subject, paths
@@ -43,8 +43,20 @@ def trials(subject: Subject) -> Iterator[tuple[Case, Any]]:
                 yield case, card
 
 
+def hard_trials(subject: Subject) -> Iterator[tuple[Case, Any]]:
+    """Each of the family's hard samples. The cases of a generic variant take turns."""
+    job, module = subject.job, reference_of(subject.source.folder)
+    names = list(getattr(module, "HARD_SAMPLES", ()))
+    sizes = getattr(module, "HARD_SIZES", {})
+    for index, name in enumerate(names):
+        if job.shard is None or job.shard % len(names) == index:
+            family, base = subject.source.spec, job.cases()[0]
+            case = hard_case(family, subject.assumptions, base, name, sizes)
+            yield case, subject.card_here(PROCESSORS[index % 2])
+
+
 def check_values(subject: Subject, report: Report) -> None:
-    for case, card in trials(subject):
+    for case, card in (*trials(subject), *hard_trials(subject)):
         run_case(subject, subject.assumptions, case, card, report, forced=True)
 
 
