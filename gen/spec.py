@@ -75,11 +75,15 @@ class Dtype:
 
 @dataclass(frozen=True)
 class Flag:
-    """An axis with a few values, of which the first is the default."""
+    """An axis with a few values, of which the first is the default.
+
+    An entry that changes its `partner`, and not it, gives it the same value.
+    """
 
     name: str
     doc: str
     choices: tuple[Value, ...] = (False, True)
+    partner: str = ""
 
     @property
     def default(self) -> Value:

@@ -133,6 +133,8 @@ class Request:
                 if value in self.family.axes
                 else value
             )
+        if isinstance(axis, Flag) and axis.partner and value == axis.default:
+            value = self.settings.get((axis.partner,), value)
         if is_dynamic(value):
             return
         if axis.choices:

@@ -46,7 +46,7 @@ HEADS: list[Declaration] = [
     Size("edges", "length of cu_seqlens", samples=(5, 2), typical=9, varies=True),
     Size("pool_size", "states to choose from", samples=(5,), typical=128, varies=True),
     Flag("packed", "cu_seqlens is given"),
-    Flag("in_place", "state is given"),
+    Flag("in_place", "state is given", partner="remembers"),
     Flag("pooled", "slots is given"),
     Flag("precision", "of fp32 products", (None, "split", "ieee", "tf32")),
     Dtype("state_dtype", "of the state that is given", default="float32"),
@@ -132,15 +132,15 @@ STEPS: list[Declaration] = [
 ]
 LABELS = Input("labels", "B T", "offsets", "labelled", aligned=False, label="seq_idx")
 REMEMBERS: list[Declaration] = [
-    Flag("remembers", "conv_state is given"),
+    Flag("remembers", "conv_state is given", partner="in_place"),
     Flag("final_state", "output_final_state"),
     # Either state alone would continue half of the layer.
     Rule(
-        "remembers or not in_place or pool_rows == 0",
+        "remembers or not in_place",
         "state is given without conv_state; expected both, or neither",
     ),
     Rule(
-        "in_place or not remembers or pool_rows == 0",
+        "in_place or not remembers",
         "conv_state is given without state; expected both, or neither",
     ),
     Rule(

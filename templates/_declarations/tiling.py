@@ -1,6 +1,7 @@
 """The knobs of the kernels in `_shared/kernels/chunks`."""
 
 from kernfit.spec import Knob, cdiv, next_power_of_2
+from kernfit.templates._declarations.cards import TENSOR_MEMORY
 
 
 def products(
@@ -67,6 +68,8 @@ def columns(
     tensor_memory: bool,
 ) -> int:
     """The narrowest tile whose programs all run at once, if there is one."""
+    if delta and tensor_memory and CHUNK == 16:
+        return 32  # the split products of 64 columns overflow it
     if CHUNK < 64 or K > 128:
         return 64
     if (
@@ -114,7 +117,7 @@ def _chunks(backward: bool) -> list[Knob]:
         # Narrower tiles go wrong on Hopper: see docs/design.md.
         Knob("fewest", "128 if delta and per_channel and fine == float16 else 64"),
         Knob("KEYS", "max(fewest, next_power_of_2(K))"),
-        Knob("tensor_memory", "cuda_capability >= 100 and cuda_capability < 120"),
+        TENSOR_MEMORY,
         Knob("CHUNK", chunk),
         Knob("SLICE", key_slice),
         Knob("TEAM_LIMIT", limit, (4, 8, 16, 32)),

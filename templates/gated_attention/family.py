@@ -17,7 +17,7 @@ FAMILY = Family(
         *recurrences.STATE_FLAGS,
         *recurrences.always("has_g"),
         *recurrences.never(
-            "delta splits_fp16 stepped l2norm has_A_log has_dt_bias has_skip"
+            "delta labelled splits_fp16 stepped l2norm has_A_log has_dt_bias has_skip"
         ),
         Input("q", "B T H K"),
         Input("k", "B T H K"),

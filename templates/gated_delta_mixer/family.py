@@ -56,7 +56,8 @@ FAMILY = Family(
         Flag("beta_activation", "of b", ("sigmoid", "twice_sigmoid")),
         Flag("activation", "of z", ("silu", "sigmoid")),
         *recurrences.REMEMBERS,
-        Scalar("eps", 1e-6),
+        # For samples. A smaller one magnifies a first token whose q · k cancels.
+        Scalar("eps", 1e-3),
         DerivedSize("D", "2 * H * K + HV * V"),
         *recurrences.always("splits_fp16"),  # which the convolution can outgrow
         *recurrences.always("delta has_g has_A_log has_dt_bias l2norm"),

@@ -1,5 +1,6 @@
 """`gated_delta_mixer` as a chain of the three references that it fuses."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -7,8 +8,7 @@ from torch import Tensor
 
 from kernfit.templates.causal_conv1d.reference import reference as convolution
 from kernfit.templates.gated_attention.reference import as_called
-from kernfit.templates.gated_delta_rule.reference import gates
-from kernfit.templates.gated_delta_rule.reference import reference as rule
+from kernfit.templates.gated_delta_rule import reference as rule
 from kernfit.templates.gated_rms_norm.reference import reference as norm
 
 
@@ -46,7 +46,7 @@ def reference(
         .unflatten(2, (2, key_heads, of_keys // (2 * key_heads)))
         .unbind(2)
     )
-    o, final = rule(
+    o, final = rule.reference(
         q,
         k,
         mixed[..., of_keys:].unflatten(2, z.shape[2:]),
@@ -74,6 +74,19 @@ def fill(case: Any) -> dict[str, Tensor]:
     }
 
 
+def hard(spread: float, rank: int, beta: float) -> Callable[[Any], dict[str, Tensor]]:
+    def filled(case: Any) -> dict[str, Tensor]:
+        qkv, keys = torch.randn(case.B, case.T, case.D), case.H * case.K
+        qkv[..., keys : 2 * keys] = rule.alike(case, spread, rank).flatten(2)
+        return rule.lasting(case, beta) | {"qkv": qkv}
+
+    return filled
+
+
+HARD_SAMPLES = {name: hard(*it) for name, it in rule.HARD_KINDS.items()}
+HARD_SIZES = rule.HARD_SIZES
+
+
 def arguments(case: Any) -> dict[str, Any]:
     same = "qkv z conv_weight norm_weight activation eps cu_seqlens scale"
     return {name: getattr(case, name) for name in same.split()} | {
@@ -84,6 +97,6 @@ def arguments(case: Any) -> dict[str, Any]:
         "state": case.pool,
         "slots": case.homes,
         "output_final_state": case.final_state,
-        **gates(case),
+        **rule.gates(case),
         "precision": case.precision,
     }

@@ -1,6 +1,6 @@
 """The gated delta rule: a pass over chunks side by side, then a sweep of the state."""
 
-from kernfit.spec import Backward, Derived, Dtype, Family, Flag, Input, Output, Rule
+from kernfit.spec import Backward, Dtype, Family, Flag, Input, Output, Rule
 from kernfit.templates._declarations import recurrences, tiling
 
 FAMILY = Family(
@@ -29,9 +29,7 @@ FAMILY = Family(
         Rule("has_A_log or not has_dt_bias", "dt_bias is given; expected A_log too"),
         Rule("has_A_log or not bounded", "lower_bound is given; expected A_log too"),
         *recurrences.always("delta"),
-        # With β near 2, errors never fade.
-        Derived("splits_fp16", "beta_activation != 'sigmoid'"),
-        *recurrences.never("stepped labelled has_skip"),
+        *recurrences.never("splits_fp16 stepped labelled has_skip"),
         Input("q", "B T H K"),
         Input("k", "B T H K"),
         Input("v", "B T HV V"),

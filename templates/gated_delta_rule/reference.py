@@ -1,5 +1,6 @@
 """`gated_delta_rule` in PyTorch, and inputs on which its accuracy is promised."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -47,6 +48,42 @@ def fill(case: Any) -> dict[str, Tensor]:
     if not case.l2norm:
         filled["k"] = F.normalize(torch.randn(case.B, case.T, case.H, case.K), dim=-1)
     return filled
+
+
+def lasting(case: Any, beta: float) -> dict[str, Tensor]:
+    """Gates under which errors last: hardly any decay, and this β as far as it can be."""
+    tokens = case.B, case.T, case.HV
+    betas = torch.full(tokens, beta)
+    if case.beta_activation:
+        betas = (betas / (1 if case.beta_activation == "sigmoid" else 2)).logit(0.01)
+    return {
+        "beta": betas,
+        "g": torch.full([*tokens, case.decays], -6.0 if case.has_A_log else 0.0),
+        "A_log": torch.zeros(case.HV),
+        "dt_bias": torch.zeros(case.HV, case.decays),
+    }
+
+
+def alike(case: Any, spread: float, rank: int) -> Tensor:
+    """Keys that lie within `spread` of a space of `rank` dimensions."""
+    tokens = case.B, case.T, case.H
+    weights = torch.randn(*tokens, rank) if rank > 1 else torch.ones(*tokens, 1)
+    return weights @ torch.randn(rank, case.K) + spread * torch.randn(*tokens, case.K)
+
+
+def hard(spread: float, rank: int, beta: float) -> Callable[[Any], dict[str, Tensor]]:
+    return lambda case: lasting(case, beta) | {
+        "k": F.normalize(alike(case, spread, rank), dim=-1)
+    }
+
+
+HARD_KINDS = {
+    "a repeated key with β near 2": (0.0, 1, 1.95),
+    "nearly equal keys": (0.03, 1, 0.9),
+    "reflections in 8 dimensions": (0.0, 8, 1.99),
+}
+HARD_SAMPLES = {name: hard(*it) for name, it in HARD_KINDS.items()}
+HARD_SIZES = {"B": 1, "T": 70, "H": 1, "HV": 1, "edges": 2}
 
 
 def gates(case: Any) -> dict[str, Any]:

@@ -30,6 +30,8 @@ NAMES = """
     torch._C:_dynamo.guards._empty_strided_cuda
     torch.autograd.forward_ad:_current_level
     torch:Tensor._neg_view
+    torch:_assert_async
+    torch._library.fake_impl:allocate_size
     triton.backends.compiler:GPUTarget
     triton.backends.driver:DriverBase.get_current_target
     triton.compiler:ASTSource

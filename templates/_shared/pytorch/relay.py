@@ -30,7 +30,7 @@ def own_start(initial: Any, group: Any) -> Any:
     """The sequence's initial state on the first rank. The others' have a gradient of 0."""
     if not isinstance(initial, Tensor) or dist.get_rank(group) == 0:
         return initial
-    return initial * 0
+    return initial.masked_fill(initial.new_ones((), dtype=torch.bool), 0)
 
 
 def entering(
