@@ -30,6 +30,11 @@ CASES = {
         "whole = w\nw = w[row, :]\nresult = load(whole[0, col]) - load(w[col])",
         W[0] - W,
     ),
+    "unused results of different types": (
+        "a, b = tl.split(tl.join(v, v))\nresult = a\nif row > 0:\n"
+        "    c, d = tl.split(tl.join(col, col))\n    result += c",
+        X + torch.arange(8) * (torch.arange(3) > 0)[:, None],
+    ),
     "a name that shadows": ("result = first_of_row(row)", X[:, :1]),
     "integer algebra on floats": ("result = tl.abs(v) % 1", X.abs().frac()),
     "a cast that truncates": ("result = ((cols - 3) / 2).to(tl.int32)", 2),

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from kernfit.specialize.linking.closure import Interface as Interface
-from kernfit.specialize.linking.naming import named, unused, variable_names
+from kernfit.specialize.linking.naming import named, part_blanks, unused, variable_names
 from kernfit.specialize.nodes import (
     MARK,
     TemplateFault,
@@ -100,6 +100,7 @@ class Definitions:
         function.name = title
         function.body = texts + [it for it in statements if it not in texts]
         if lists is not None:
+            part_blanks(function)
             kept = {
                 k: [names[it] for it in parameters if it in v] for k, v in lists.items()
             }

@@ -38,6 +38,26 @@ def named(body: Sequence[ast.stmt], names: Mapping[str, str]) -> list[ast.stmt]:
     return [it for it in copies if not _is_idle(it)]
 
 
+def part_blanks(function: ast.FunctionDef) -> None:
+    """Gives each block its own `_`. Triton carries that name through branches and loops
+    like any other, and refuses values of different types."""
+    everywhere = [it for it in ast.walk(function) if isinstance(it, ast.Name)]
+    if any(it.id == "_" and isinstance(it.ctx, ast.Load) for it in everywhere):
+        return  # the template's own variable
+    taken = {it.id for it in everywhere} - {"_"} | {it.arg for it in function.args.args}
+    for node in ast.walk(function):
+        for block in (getattr(node, "body", None), getattr(node, "orelse", None)):
+            if not isinstance(block, list):
+                continue
+            targets = [it.targets[0] for it in block if isinstance(it, ast.Assign)]
+            names = [it for target in targets for it in ast.walk(target)]
+            blanks = [it for it in names if isinstance(it, ast.Name) and it.id == "_"]
+            if blanks:
+                taken.add(own := unused("_", taken))
+                for it in blanks:
+                    it.id = own
+
+
 def _is_idle(statement: ast.stmt) -> bool:
     match statement:
         case ast.Assign([ast.Name(target)], value):
