@@ -1,12 +1,7 @@
 """kernfit writes Triton kernels cut to fit the tensors that a model passes."""
 
 import importlib
-import sys
 from typing import Any
-
-from kernfit import moved
-
-sys.meta_path.append(moved.Finder())
 
 
 def __getattr__(name: str) -> Any:

@@ -1,7 +1,5 @@
 """Tuning records: `tuning/<architecture>/<family>.json`, beside the config."""
 
-import functools
-import hashlib
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,9 +8,8 @@ from typing import Any, NamedTuple
 
 from kernfit.config.variants import Variant
 from kernfit.errors import UserError, quoted
-from kernfit.family.jinja import template_files
 from kernfit.family.loading import Source
-from kernfit.family.reading import read_json, read_source
+from kernfit.family.reading import read_json
 from kernfit.files import write_file
 from kernfit.spec import Knob, Value
 
@@ -27,15 +24,6 @@ class Measured(NamedTuple):
     architecture: str
     variant: str
     digest: str
-
-
-@functools.cache
-def template_hash(source: Source) -> str:
-    """Of all templates within a family's reach. No record is judged by it."""
-    digest = hashlib.sha256()
-    for path in [source.folder / "family.py", *template_files(source.folder)]:
-        digest.update(read_source(path).encode())
-    return digest.hexdigest()[:16]
 
 
 def path_of(project: Path, architecture: str, source: Source) -> Path:

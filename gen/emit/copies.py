@@ -8,7 +8,6 @@ from kernfit.config.reader import Config
 from kernfit.errors import UserError, quoted, suggest
 from kernfit.family.loading import MODELS, SHARED, Source
 from kernfit.family.modules import Import, copied_modules, package_imports, read_module
-from kernfit.moved import RUNTIME
 from kernfit.templates._models.known import SERVED_BY
 
 # Beside the families, in every package.
@@ -53,17 +52,12 @@ def _with_siblings(root: str) -> tuple[list[str], set[str]]:
 
 
 def family_files(source: Source, config: Config) -> dict[str, str]:
-    """Its modules, and those of the runtime that it imports by their first names."""
-    files = {
-        f"{source.name}/{it.name}": read_module(it)[0] for it in copied_modules(source)
-    }
+    """A family's plain modules. Refuses one that imports a family that is not there."""
     for it in package_imports(source):
         _check(it, config)
-        match it.parts:
-            case ["_shared", name, *_] if name in RUNTIME:
-                forward = f"from .{RUNTIME[name]}.{name} import *  # noqa: F403\n"
-                files[f"_shared/{name}.py"] = forward
-    return files
+    return {
+        f"{source.name}/{it.name}": read_module(it)[0] for it in copied_modules(source)
+    }
 
 
 def _check(wanted: Import, config: Config) -> None:

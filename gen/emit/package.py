@@ -22,7 +22,6 @@ from kernfit.errors import UserError
 from kernfit.family import jinja
 from kernfit.family.loading import Source
 from kernfit.family.modules import copied_modules
-from kernfit.moved import found_in
 from kernfit.processes import cores, end_with_parent
 
 Job = Callable[[], str]
@@ -148,6 +147,3 @@ def _in_parallel(jobs: Sequence[Job]) -> list[tuple[str, list[str]]]:
         return list(pool.map(_run, range(len(jobs)), chunksize=3))
     finally:
         pool.shutdown(cancel_futures=True)
-
-
-__getattr__ = found_in("kernfit.family.modules")

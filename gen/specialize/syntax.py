@@ -5,8 +5,6 @@ import functools
 import re
 from collections.abc import Sequence
 
-from kernfit.moved import found_in
-
 
 class Note(ast.stmt):
     """A comment on a line of its own, or a blank line if the text is empty."""
@@ -64,9 +62,6 @@ def drop_heading(body: list[ast.stmt]) -> None:
 
 def is_docstring(statement: ast.stmt) -> bool:
     return isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)
-
-
-__getattr__ = found_in("kernfit.emit.printing")
 
 
 def ends(body: Sequence[ast.stmt]) -> bool:

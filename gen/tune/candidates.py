@@ -15,7 +15,6 @@ from kernfit.harness.cards import card
 from kernfit.harness.cases import sample_cases
 from kernfit.harness.jobs import cached_config
 from kernfit.harness.loading import load_package
-from kernfit.moved import found_in
 from kernfit.spec import Value
 
 
@@ -140,6 +139,3 @@ def _bytes(tensor: Any) -> Any:
     import torch
 
     return tensor.flatten().view(torch.uint8)
-
-
-__getattr__ = found_in("kernfit.harness.cards")

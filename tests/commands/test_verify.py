@@ -12,7 +12,7 @@ import pytest
 from conftest import ROOT
 
 from kernfit.config.reader import load_config
-from kernfit.config.records import path_of, save_record, template_hash
+from kernfit.config.records import path_of, save_record
 from kernfit.emit import writer
 from kernfit.emit.package import build_package
 from kernfit.errors import UserError
@@ -69,7 +69,7 @@ def config(tmp_path_factory):
     path.write_text(CONFIG)
     config = load_config(path)
     source = config.select()[0].source
-    record = {"knobs": {"BLOCK": 512}, "template": template_hash(source)}
+    record = {"knobs": {"BLOCK": 512}}
     save_record(path_of(path.parent, "sm_90", source), NAME, record)
     writer.apply(writer.compare(build_package(config, []), config.out), config.out)
     return config

@@ -1,6 +1,5 @@
-"""Programs that were written for version 0.1.0 find their names and their checkpoints."""
+"""Programs that were written for version 0.1.0 find their operations and checkpoints."""
 
-import importlib
 from pathlib import Path
 
 import pytest
@@ -8,37 +7,10 @@ import torch
 from conftest import DEVICE
 from generating import python
 
-import kernfit
 from kernfit import nn
 
 STORED = Path(__file__).with_name("stored")
-# A line for each module: the public names that it defined.
-NAMES = dict(it.split(":") for it in (STORED / "names.txt").read_text().splitlines())
 LAYERS = {"SKLinear": (6, 5, 2, 3), "S4D": (3, 4)}
-
-
-@pytest.mark.host
-@pytest.mark.parametrize("name", NAMES)
-def test_a_module_has_its_names(name):
-    module = importlib.import_module(name)
-    assert [it for it in NAMES[name].split() if not hasattr(module, it)] == []
-    reached = kernfit
-    for part in name.split(".")[1:]:
-        reached = getattr(reached, part)
-    assert reached is module
-
-
-@pytest.mark.host
-def test_a_module_can_be_the_first_that_a_program_imports():
-    script = """
-import importlib, pkgutil, sys
-for package in ("kernfit.capture", "kernfit.config", "kernfit.scaffold"):
-    for it in pkgutil.iter_modules(importlib.import_module(package).__path__):
-        for name in [name for name in sys.modules if name.startswith("kernfit.")]:
-            del sys.modules[name]
-        print(importlib.import_module(f"{package}.{it.name}").__name__)
-"""
-    assert "kernfit.capture.kinds" in python("-c", script).split()
 
 
 @pytest.mark.host

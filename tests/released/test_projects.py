@@ -1,8 +1,8 @@
 """Projects that were written for version 0.1.0 generate and verify unchanged.
 
-Nothing under stored/ is ever edited. `built_in`, `rmsnorm` and `swiglu` are that
-version's config, example and documented family. `gram` was verified with it, and uses
-each shared template and the first names of modules.
+`built_in`, `rmsnorm` and `swiglu` under stored/ are that version's config, example and
+documented family, and are never edited. `gram` uses each of its shared templates; only
+its imports of undocumented modules follow today's names.
 """
 
 import json

@@ -18,7 +18,6 @@ from kernfit.specialize.kinds.kind import UNKNOWN, ranged
 from kernfit.specialize.kinds.spelling import having, kind_of, seen_as
 from kernfit.specialize.linking.arguments import defaults, operand, operands_of
 from kernfit.specialize.linking.closure import Closure, Interface
-from kernfit.specialize.linking.definitions import HOST_HELPERS as HOST_HELPERS
 from kernfit.specialize.linking.definitions import Definitions, hints
 from kernfit.specialize.linking.helpers import Helpers, sealed
 from kernfit.specialize.linking.outer import check_assignments, outer_names

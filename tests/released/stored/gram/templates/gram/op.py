@@ -1,9 +1,10 @@
 from torch import Tensor
 
-from .._shared import card, steering
-from .._shared.launcher import Launcher
+from .._shared.dispatch import steering
+from .._shared.launch import card
+from .._shared.launch.launcher import Launcher
 from .._shared.operation import Operation
-from .._shared.plan import DoesNotFit
+from .._shared.launch.plan import DoesNotFit
 from .._shared.signature import Arguments
 
 RUNTIME = card.card_of, steering.force, Launcher, DoesNotFit

@@ -1,6 +1,6 @@
 from itertools import pairwise
 
-from kernfit.sampling import offsets
+from kernfit.harness.sampling import offsets
 
 
 def reference(x, w, cu_seqlens):
