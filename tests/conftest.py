@@ -17,6 +17,10 @@ DEVICE = "cuda" if GPU else "cpu"
 os.environ["TRITON_INTERPRET"] = "0" if GPU else "1"
 for variable in ("KERNFIT_STRICT", "KERNFIT_CHECK", "KERNFIT_CAPTURE"):
     os.environ.pop(variable, None)
+if not GPU:
+    from kernfit.harness.speedups.patches import speed_up_interpreter
+
+    speed_up_interpreter()
 
 
 def pytest_addoption(parser):

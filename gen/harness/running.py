@@ -80,7 +80,9 @@ class Runner:
         self, plan: Any, slots: list[Tensor | None], may_sample: bool
     ) -> None:
         from kernfit.harness.memory import Region, Watch
+        from kernfit.harness.speedups.patches import speed_up_interpreter
 
+        speed_up_interpreter()
         buffer_type = self.package.runtime("plan").Buffer
         resolve = self.package.runtime("interpreted").resolve
         inputs = len(plan.signature.inputs) + len(plan.signature.given)

@@ -4,9 +4,10 @@ import pytest
 import torch
 import triton
 import triton.language as tl
-from conftest import DEVICE
+from conftest import DEVICE, GPU
+from generating import python
 
-import kernfit.kernels.ops  # noqa: F401 (which mends the interpreter)
+from kernfit import ops  # which mends the interpreter
 from kernfit.kernels._shared.private_triton import RETURNS_CONSTANTS
 
 
@@ -101,3 +102,26 @@ def alike(out, a, b):
 def test_operations_that_look_alike_keep_their_own_results():
     for a, b in (3, 5), (7, 2):
         assert results(alike, a, b) == [a * a, a * b, 0, 1, 32, 1]
+
+
+UNAIDED = """
+import sys, torch
+from kernfit import ops
+inputs = torch.load(sys.argv[1])
+y, _ = ops.gated_delta_rule(*inputs)
+torch.save([y, *torch.autograd.grad(y.sum(), inputs)], sys.argv[1])
+assert not any(it.startswith("kernfit.harness") for it in sys.modules)
+"""
+
+
+@pytest.mark.skipif(GPU, reason="the speedups are the interpreter's")
+def test_a_package_gives_the_same_bits_without_the_speedups(tmp_path):
+    torch.manual_seed(0)
+    q, k, v = (torch.randn(3, 1, 20, 1, 16) / 4).bfloat16()
+    tensors = q, k, v, -torch.rand(1, 20, 1), torch.rand(1, 20, 1)
+    inputs, path = [it.clone().requires_grad_() for it in tensors], tmp_path / "io.pt"
+    torch.save(inputs, path)
+    python("-c", UNAIDED, path)
+    y, _ = ops.gated_delta_rule(*inputs)
+    expected = [y, *torch.autograd.grad(y.sum(), inputs)]
+    torch.testing.assert_close(torch.load(path), expected, rtol=0, atol=0)

@@ -2,9 +2,11 @@
 
 import functools
 import operator
+import random
 from collections import namedtuple
 from dataclasses import dataclass
 from math import prod
+from unittest import mock
 
 import pytest
 import torch
@@ -63,13 +65,29 @@ def served(function, calls):
     return found, memory
 
 
-@settings(SAMPLED, max_examples=200)
-@given(st.lists(TREES, min_size=1, max_size=3), st.randoms(use_true_random=True))
-def test_a_shortcut_gives_its_functions_result(trees, chance):
-    calls = [
-        [chance.randint(-4, it) for it in (40, 3, -4 + n // 15)] for n in range(30)
-    ]
-    served(lambda numbers: [value_of(it, numbers) for it in trees], calls)
+def test_a_shortcut_gives_its_functions_result():
+    answers = []
+
+    @settings(SAMPLED, max_examples=200)
+    @given(st.lists(TREES, min_size=1, max_size=3), st.integers(0, 2**32))
+    def check(trees, seed):
+        chance = random.Random(seed)
+        calls = [
+            [chance.randint(-4, it) for it in (40, 3, -4 + n // 15)] for n in range(30)
+        ]
+        found, _ = served(lambda it: [value_of(tree, it) for tree in trees], calls)
+        answers.extend(found)
+
+    check()
+    assert answers.count(None) < len(answers) / 2
+
+
+@pytest.mark.parametrize("function", FUNCTIONS)
+def test_each_operation_is_served(function):
+    """`served` compares only the results that a shortcut gives."""
+    calls = [[a, b] for a in (5, 6, 7) for b in (3, 4)]
+    found, _ = served(lambda it: [function(*it) > 2], calls * 3)
+    assert found[-len(calls) :] == [[function(*it) > 2] for it in calls]
 
 
 def test_one_trace_serves_each_way_through_a_function():
@@ -124,6 +142,29 @@ def test_what_cannot_be_traced_is_not_served_and_soon_not_tried(function):
     assert found == [None] * 99 and memory.traces == shortcuts.FREE_TRACES
 
 
+def test_arithmetic_too_deep_to_write_is_not_served():
+    def chain(numbers):
+        return [functools.reduce(operator.add, range(1, 5000), numbers[0])]
+
+    assert served(chain, [[1], [2], [3]])[0] == [None, None]
+
+
+@pytest.mark.parametrize("kind", [ValueError, KeyError, RuntimeError, AssertionError])
+def test_another_error_of_a_traced_function_is_raised(kind):
+    def broken(numbers):
+        raise kind("a fault")
+
+    with pytest.raises(kind, match="a fault"):
+        shortcuts.Shortcuts([1]).learn(broken, [2], [2])
+
+
+@pytest.mark.parametrize("kind", [TypeError, AttributeError])
+def test_a_fault_in_writing_a_trace_is_raised(kind, monkeypatch):
+    monkeypatch.setattr(shortcuts, "written", mock.Mock(side_effect=kind("a fault")))
+    with pytest.raises(kind, match="a fault"):
+        shortcuts.Shortcuts([1]).learn(list, [2], [2])
+
+
 @pytest.mark.parametrize(
     "use",
     [
@@ -172,7 +213,7 @@ def test_a_stand_in_has_torchs_views(shape, gaps, names, sizes):
             break  # a call that raises is never traced
         try:
             view = VIEWS[name](view, *arguments)
-        except (Untraceable, IndexError):
+        except Untraceable:
             assert x.data_ptr() != start or name in ("first", "slice") or not view.ndim
             break
         assert (view.shape, x.data_ptr()) == (x.shape, start)

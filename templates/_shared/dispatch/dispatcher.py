@@ -128,9 +128,10 @@ class Dispatcher:
         """The decision for a valid call whose tensors are readable, if it takes no planning."""
         try:
             key, pointers = self._fingerprints.of(tensors, (options, forced))
-            decision = self.cache.get(key) or self._shortcut(key)
+            decision = self.cache.get(key)
         except (AttributeError, TypeError, RuntimeError):
             return None  # the checks name the bad argument
+        decision = decision or self._shortcut(key)
         return None if decision is None else (decision, pointers)
 
     def switches(self, decision: Decision, tensors: Tensors) -> list[str]:

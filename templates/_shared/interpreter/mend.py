@@ -14,7 +14,6 @@ import triton.language as tl
 
 from ..private_triton import Method, add_bf16_constants, replace, seam, wrap
 from .language import mend_language
-from .shortcuts import take_shortcuts
 
 Handle, TOWARD_ZERO = seam("handle"), seam("toward zero")
 
@@ -33,7 +32,6 @@ def mend() -> Any:
         wrap("reduce", _reduce)
         wrap("scan", _scan)
         wrap("patch tensor", _index)
-        take_shortcuts()
         add_bf16_constants(lambda value: _narrow(np.array([value])))
         precisions = {*seam("options").allowed_dot_input_precisions, "bf16x3"}
         options = dataclasses.replace(

@@ -7,11 +7,14 @@ from dataclasses import dataclass, field
 from itertools import compress
 from typing import Any
 
-from .integers import Trace
+from .integers import Trace, Untraceable
 from .writing import Program, written
 
 # A trace costs several calls of the function, so further ones are earned by use.
 FREE_TRACES, USES_FOR_A_TRACE, MOST_TRACES = 48, 2, 1024
+# The function has just succeeded on plain integers, so these can only mean that it does
+# something that a stand-in lacks. The last two are how Python and torch say so.
+_UNSUPPORTED = Untraceable, TypeError, AttributeError
 
 
 @dataclass(slots=True)
@@ -54,7 +57,10 @@ class Shortcuts:
     def learn(
         self, function: Callable[[list[Any]], Any], numbers: Sequence[int], result: Any
     ) -> None:
-        """`result` is what the function gave for these numbers."""
+        """`result` is what the function gave for these numbers.
+
+        A function that cannot be traced gets no shortcut. Any other error is raised.
+        """
         if self.traces >= min(FREE_TRACES + self.uses // USES_FOR_A_TRACE, MOST_TRACES):
             return
         self.traces += 1
@@ -72,6 +78,10 @@ class Shortcuts:
             value if fixed else trace.number(value, f"numbers[{at}]")
             for at, (value, fixed) in enumerate(zip(numbers, steady, strict=True))
         ]
-        # The function has just succeeded, so what fails is a use that cannot be traced.
-        with contextlib.suppress(Exception):
-            forks[index] = _Path(*written(trace, function(integers), result, granted))
+        try:
+            traced = function(integers)
+        except _UNSUPPORTED:
+            return
+        # A chain of arithmetic that is longer than Python's stack cannot be written.
+        with contextlib.suppress(Untraceable, RecursionError):
+            forks[index] = _Path(*written(trace, traced, result, granted))

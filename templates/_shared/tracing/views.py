@@ -94,7 +94,7 @@ class View(_Tensor):
 
     def squeeze(self, dim: int) -> "View":
         dims = self._dims()
-        return self._with(dims) if dims.pop(dim)[0] == 1 else self
+        return self._with(dims) if dims and dims.pop(dim)[0] == 1 else self
 
     def unflatten(self, dim: int, sizes: Sequence[int]) -> "View":
         dim %= self.ndim

@@ -9,7 +9,7 @@ from typing import Any
 
 import triton.language as tl
 
-from ..private_triton import Method, is_builtin, seam, wrap
+from kernfit.templates._shared.private_triton import Method, is_builtin, seam, wrap
 
 Handle, Semantic = seam("handle"), type(seam("semantic"))
 MOST_RECIPES = 8192

@@ -1,0 +1,1 @@
+"""Makes Triton's interpreter faster for `verify` and the tests, and changes no result."""
