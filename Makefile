@@ -34,11 +34,11 @@ ON = PYTHONPATH="$(CURDIR)/.venv/triton-$(1)"
 OLDEST_TRANSFORMERS := 5.17.0
 OLDEST := .venv/transformers-$(OLDEST_TRANSFORMERS)
 
-.PHONY: help gen check test test-quick test-gpu test-newest test-tritons test-oldest lint compile bench setup gpu
+.PHONY: help gen check test test-quick test-soundness test-gpu test-newest test-tritons test-oldest lint compile bench setup gpu
 .NOTPARALLEL:
 
 help:  ## List the targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-12s %s\n", $$1, $$2}' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-14s %s\n", $$1, $$2}' Makefile
 
 gen: $(GENERATOR)  ## Write generated/ from kernels.toml and templates/
 	$(KERNFIT) gen $(ARGS)
@@ -51,6 +51,11 @@ test: $(DEV)  ## Run the tests: on a GPU if there is one, else in Triton's inter
 
 test-quick: $(DEV)  ## The tests that take a minute together
 	$(PYTEST) $(QUICK) $(ARGS)
+
+test-soundness: export SOUNDNESS_EXAMPLES ?= 300
+test-soundness: export SOUNDNESS_SEED ?= 1
+test-soundness: $(DEV)  ## Hold the specializer to plain Triton on 300 random programs
+	$(PYTEST) tests/specializer/test_soundness.py $(ARGS)
 
 test-gpu: gpu  ## Run the tests on a GPU, and fail without one
 	$(PYTEST) $(ARGS)

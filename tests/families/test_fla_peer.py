@@ -1,7 +1,8 @@
 """`compat.fla` beside the installed fla-core.
 
-FLA tunes each kernel at its first call, so each function has a test of its own and one
-small shape. Each side may be a thousandth from the truth.
+Signatures are compared anywhere, and results on a GPU. FLA tunes each kernel at its first
+call, so each function has a test of its own and one small shape. Each side may be a
+thousandth from the truth.
 """
 
 import importlib
@@ -13,17 +14,32 @@ from torch_calls import assert_close, flat, normal, offsets, outcome, positive
 
 from kernfit.compat import fla
 
-pytestmark = pytest.mark.gpu
 APART = 2e-3
+RULES = "delta_rule gated_delta_rule gla kda linear_attn retention simple_gla".split()
+# Where FLA keeps each function.
+MODULES = {
+    **{
+        f"{form}_{it}": f"ops.{it}"
+        for it in RULES
+        for form in ("chunk", "fused_recurrent")
+    },
+    "fused_chunk_linear_attn": "ops.linear_attn",
+    "solve_tril": "ops.utils.solve_tril",
+    "causal_conv1d": "modules.causal_conv1d",
+    "causal_conv1d_update": "modules.causal_conv1d",
+    "rms_norm_gated": "modules.norm.fused_norm_gate",
+}
 
 
-def both(module, name):
+def peer(name):
+    """FLA's function of this name."""
     pytest.importorskip("fla")
-    ours = getattr(fla, name)
-    theirs = getattr(importlib.import_module(f"fla.{module}"), name)
-    assert defaults(ours) == defaults(theirs)
+    return getattr(importlib.import_module(f"fla.{MODULES[name]}"), name)
+
+
+def both(name):
     torch.manual_seed(0)
-    return ours, theirs
+    return getattr(fla, name), peer(name)
 
 
 def defaults(function):
@@ -33,6 +49,12 @@ def defaults(function):
         for it in parameters
         if it.kind == it.POSITIONAL_OR_KEYWORD
     ]
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("name", fla.__all__)
+def test_the_signature_is_flas(name):
+    assert defaults(getattr(fla, name)) == defaults(peer(name))
 
 
 def compare(found, expected, apart=APART):
@@ -45,13 +67,15 @@ def features():
     return q.half(), k.half(), v.half()
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("name", ["chunk_linear_attn", "fused_chunk_linear_attn"])
 def test_normalized_with_states(name):
-    ours, theirs = both("ops.linear_attn", name)
+    ours, theirs = both(name)
     args = *features(), None, (normal(1, 2, 64, 64), positive(1, 1, 2, 64)), True
     compare(flat(ours(*args)), flat(theirs(*args)))
 
 
+@pytest.mark.gpu
 def test_recurrent_in_reverse_with_gradients():
     def run(function):
         return outcome(
@@ -59,13 +83,14 @@ def test_recurrent_in_reverse_with_gradients():
             tensors,
         )
 
-    ours, theirs = both("ops.linear_attn", "fused_recurrent_linear_attn")
+    ours, theirs = both("fused_recurrent_linear_attn")
     tensors, edges = [*features(), normal(2, 2, 64, 64)], offsets(0, 37, 100).long()
     compare(run(ours), run(theirs))
 
 
+@pytest.mark.gpu
 def test_solve_tril():
-    ours, theirs = both("ops.utils.solve_tril", "solve_tril")
+    ours, theirs = both("solve_tril")
     A = (normal(1, 2, 3, 16, 16) / 8).tril(-1).flatten(2, 3).transpose(1, 2)
     A = A.contiguous()  # [1, 48, 2, 16]
     assert_close([ours(A)], [theirs(A)], 1e-5)
@@ -85,9 +110,10 @@ GATES = dict(
 )
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("form", ["chunk", "fused_recurrent"])
 def test_the_gated_delta_rule_with_its_gates_inside(form):
-    ours, theirs = both("ops.gated_delta_rule", f"{form}_gated_delta_rule")
+    ours, theirs = both(f"{form}_gated_delta_rule")
     q, k, v, g, beta = delta_tokens()
     options = GATES | dict(g=g, beta=beta, A_log=normal(2) - 3, dt_bias=normal(2))
     options |= dict(
@@ -96,17 +122,19 @@ def test_the_gated_delta_rule_with_its_gates_inside(form):
     compare(flat(ours(q, k, v, **options)), flat(theirs(q, k, v, **options)), 1e-2)
 
 
+@pytest.mark.gpu
 def test_mixed_dtypes_and_a_beta_for_each_value_channel():
-    functions = both("ops.gated_delta_rule", "fused_recurrent_gated_delta_rule")
+    functions = both("fused_recurrent_gated_delta_rule")
     q, k, v, g, _ = delta_tokens(T=2)
     options = dict(g=-g.abs(), beta=normal(1, 2, 2, 64).sigmoid())
     options |= dict(use_qk_l2norm_in_kernel=True, output_final_state=True)
     compare(*(flat(it(q.float(), k.float(), v.half(), **options)) for it in functions))
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("form", ["chunk", "fused_recurrent"])
 def test_the_delta_rule(form):
-    ours, theirs = both("ops.delta_rule", f"{form}_delta_rule")
+    ours, theirs = both(f"{form}_delta_rule")
     q, k, v, _, beta = delta_tokens()
     args = (
         q,
@@ -121,8 +149,9 @@ def test_the_delta_rule(form):
     compare(flat(ours(*args)), flat(theirs(*args)), 1e-2)
 
 
+@pytest.mark.gpu
 def test_the_convolution_and_its_update():
-    ours, theirs = both("modules.causal_conv1d", "causal_conv1d")
+    ours, theirs = both("causal_conv1d")
     x, weight, bias, cache = (
         normal(2, 70, 64),
         normal(64, 4),
@@ -131,7 +160,7 @@ def test_the_convolution_and_its_update():
     )
     args = x, weight, bias, x.flip(1), cache, True, "silu"
     compare(flat(ours(*args)), flat(theirs(*args)))
-    updates = both("modules.causal_conv1d", "causal_conv1d_update")
+    updates = both("causal_conv1d_update")
     compare(
         *(
             flat(it(x[:, :1], cache.clone(), None, weight, bias, "silu"))
@@ -140,10 +169,11 @@ def test_the_convolution_and_its_update():
     )
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("activation", ["swish", "sigmoid"])
 def test_the_gated_norm_with_gradients(activation):
     tensors = [normal(2, 9, 64), normal(2, 9, 64), normal(64), normal(64)]
-    functions = both("modules.norm.fused_norm_gate", "rms_norm_gated")
+    functions = both("rms_norm_gated")
     compare(
         *(
             outcome(lambda *args, it=it: it(*args, activation), tensors)
@@ -152,22 +182,22 @@ def test_the_gated_norm_with_gradients(activation):
     )
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("lower_bound", [None, -5.0])
 def test_kda_with_its_gates_inside(lower_bound):
-    both("ops.kda", "chunk_kda")
-    functions = both("ops.kda", "fused_recurrent_kda")
+    functions = both("fused_recurrent_kda")
     q, k, v, _, beta = delta_tokens()
     args = q, k, v, normal(1, 100, 2, 64), beta, normal(2) - 1, normal(128)
     options = GATES | dict(initial_state=normal(1, 2, 64, 64), lower_bound=lower_bound)
     compare(*(flat(it(*args, **options)) for it in functions), 1e-2)
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     "name, gate", [("gla", [(64,)]), ("simple_gla", [()]), ("retention", [])]
 )
 def test_gated_attention(name, gate):
-    both(f"ops.{name}", f"chunk_{name}")
-    functions = both(f"ops.{name}", f"fused_recurrent_{name}")
+    functions = both(f"fused_recurrent_{name}")
     args = [*normal(3, 1, 100, 2, 64), *(-positive(1, 100, 2, *it) / 8 for it in gate)]
     options = dict(initial_state=normal(1, 2, 64, 64), output_final_state=True)
     compare(*(flat(it(*args, **options)) for it in functions))

@@ -1,6 +1,7 @@
 """Random templates under random assumptions give what plain Triton gives, bit for bit.
 
-For a long run: SOUNDNESS_EXAMPLES=2000 SOUNDNESS_SEED=1 pytest THIS_FILE
+`make test` runs 20, and `make test-soundness` 300 others. For a longer run:
+make test-soundness SOUNDNESS_EXAMPLES=2000 SOUNDNESS_SEED=2
 """
 
 import os
@@ -19,6 +20,7 @@ pytestmark = pytest.mark.skipif(GPU, reason="only the interpreter is exact to th
 
 EXAMPLES = int(os.environ.get("SOUNDNESS_EXAMPLES", 20))
 SEED = int(os.environ.get("SOUNDNESS_SEED", 0))
+SHARD = 50  # examples in one test, so that workers can share a long run
 
 
 @pytest.fixture(scope="module")
@@ -26,16 +28,20 @@ def bench(tmp_path_factory):
     return Bench(tmp_path_factory.mktemp("soundness"))
 
 
-def test_each_variant_means_what_plain_triton_does(bench):
+@pytest.mark.parametrize("first", range(0, EXAMPLES, SHARD))
+def test_each_variant_means_what_plain_triton_does(bench, first):
     failures = {}  # Hypothesis runs a failure again, and reducing it is slow
 
-    @seed(SEED)
+    @seed(SEED + first)
     @settings(
-        max_examples=EXAMPLES, deadline=None, database=None, phases=[Phase.generate]
+        max_examples=min(SHARD, EXAMPLES - first),
+        deadline=None,
+        database=None,
+        phases=[Phase.generate],
     )
     @given(st.integers(0, 2**32))
     def check(number):
-        whole = probe(Random(f"{SEED} {number}"))
+        whole = probe(Random(f"{SEED + first} {number}"))
         try:
             fault = None if failures else bench.fault(whole)
         except InterpreterError:  # one in some hundreds is no valid Triton
