@@ -9,10 +9,12 @@ from typing import Any
 
 import triton.language as tl
 
+from kernfit.harness.speedups.steps import Step, written
 from kernfit.templates._shared.private_triton import Method, is_builtin, seam, wrap
 
 Handle, Semantic = seam("handle"), type(seam("semantic"))
 MOST_RECIPES = 8192
+_UNSEEN = object()
 # With the operators. None has an effect but through an operand.
 OPERATIONS = frozenset(
     """abs arange broadcast_to cast dot exp exp2 expand_dims full load log log2 maximum
@@ -24,16 +26,14 @@ class _Unusual(Exception):
     """No recipe describes this call."""
 
 
-class _Recipe:
-    """Stands in for the builder during a first call, and can then repeat it."""
+class _Recorder:
+    """Stands in for the builder during a first call, and notes what is asked of it."""
 
     def __init__(self, builder: Any, operands: list[Any]) -> None:
-        self.builder, self.sound = builder, True
-        self.handles = [it.handle for it in operands]  # then each step's result
+        self.builder, self.operands, self.sound = builder, operands, True
+        self.varying = set(map(id, operands))  # and then each step's result
         self.constants: list[Any] = []
-        self.steps: list[tuple[str, tuple[Any, ...], list[tuple[int, int]]]] = []
-        self.result: dict[str, Any] | None = None
-        self.place: int | None = None
+        self.steps: list[Step] = []
 
     def __getattr__(self, name: str) -> Any:
         member = getattr(self.builder, name)
@@ -43,52 +43,31 @@ class _Recipe:
         def noted(*args: Any, **named: Any) -> Any:
             result = member(*args, **named)
             self.sound &= not named
-            places = [(n, self._place(it)) for n, it in enumerate(args)]
-            varying = [(n, place) for n, place in places if place is not None]
-            if varying:
-                fixed = tuple(
-                    it if at is None else None
-                    for it, (_, at) in zip(args, places, strict=True)
-                )
-                self.steps.append((name, fixed, varying))
-            (self.handles if varying else self.constants).append(result)
+            if any([self._varies(it) for it in args]):
+                self.steps.append(Step(name, args, result))
+                self.varying.add(id(result))
+            else:
+                self.constants.append(result)
             return result
 
         return noted
 
-    def _place(self, value: Any) -> int | None:
-        """Where a value is among the handles, unless it is a constant."""
+    def _varies(self, value: Any) -> bool:
         if not isinstance(value, Handle):
-            return None
-        for place, handle in enumerate(self.handles):
-            if handle is value:
-                return place
-        self.sound &= any(it is value for it in self.constants)
-        return None
+            return False
+        varies = id(value) in self.varying
+        self.sound &= varies or any(it is value for it in self.constants)
+        return varies
 
-    def close(self, result: Any) -> None:
+    def recipe(self, result: Any) -> Method | None:
+        """What repeats the call on other handles, unless it went past the builder."""
         if type(result) is tl.tensor:
-            self.result, self.place = dict(vars(result)), self._place(result.handle)
-            if self.place is not None:
-                self.result["handle"] = None
-        else:
-            self.sound &= result is None
-        self.handles, self.constants = [], []
-
-    def repeat(self, handles: list[Any]) -> Any:
-        builder = self.builder
-        for name, fixed, varying in self.steps:
-            args = list(fixed)
-            for position, place in varying:
-                args[position] = handles[place]
-            handles.append(getattr(builder, name)(*args))
-        if self.result is None:
+            self._varies(result.handle)
+        elif result is not None:
             return None
-        result = object.__new__(tl.tensor)
-        result.__dict__ = self.result.copy()
-        if self.place is not None:
-            result.handle = handles[self.place]
-        return result
+        if not self.sound:
+            return None
+        return written(self.builder, self.operands, self.steps, result)
 
 
 def _constant(value: Any) -> object:
@@ -129,29 +108,31 @@ def _builtin(
     def remembered(*args: Any, _semantic: Any = None, **named: Any) -> Any:
         if _semantic is not None:  # within another operation
             return member(*args, **named, _semantic=_semantic)
-        parts: list[object] = [member, *named]
+        key: list[object] = [member, *named]
         handles = []
         try:
-            for it in (*args, *named.values()):
+            for it in (*args, *named.values()) if named else args:
                 if type(it) is tl.tensor:
-                    handles.append(it.handle)
-                    parts.append((it.type.name,))
+                    if type(handle := it.handle) is not Handle:  # a block pointer
+                        raise _Unusual
+                    handles.append(handle)
+                    key.append((it.type.name, handle.data.dtype, handle.data.shape))
                 else:
-                    parts.append(_constant(it))
+                    key.append(_constant(it))
         except _Unusual:
             return plain(*args, **named)
-        key = tuple(parts)
-        if recipe := recipes.get(key):
-            return recipe.repeat(handles) if recipe.sound else plain(*args, **named)
+        if (recipe := recipes.get(tuple(key), _UNSEEN)) is not _UNSEEN:
+            return recipe(handles) if recipe else plain(*args, **named)
 
         args, named = tuple(map(_apart, args)), {k: _apart(v) for k, v in named.items()}
-        operands = [it for it in (*args, *named.values()) if type(it) is tl.tensor]
-        recipe = _Recipe(builder, operands)
-        result = member(*args, **named, _semantic=Semantic(recipe))
-        recipe.close(result)
+        given = (*args, *named.values())
+        recorder = _Recorder(
+            builder, [it.handle for it in given if type(it) is tl.tensor]
+        )
+        result = member(*args, **named, _semantic=Semantic(recorder))
         if len(recipes) >= MOST_RECIPES:
             recipes.clear()
-        recipes[key] = recipe
+        recipes[tuple(key)] = recorder.recipe(result)
         return result
 
     return remembered if name in OPERATIONS or name.startswith("__") else plain
