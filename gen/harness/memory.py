@@ -99,11 +99,14 @@ class Watch:
     def _locate(
         self, pointers: Any, mask: Any, verb: str
     ) -> Iterator[tuple[Region, Any]]:
+        """Each region that an access touches, with the addresses in it."""
         self.accesses += 1
-        active = np.broadcast_to(mask.data, pointers.data.shape).astype(bool)
-        addresses = pointers.data[active].astype(np.int64)
+        addresses = pointers.data.ravel().view(np.int64)
+        if not np.asarray(mask.data).all():  # a descriptor's mask is a bare array
+            active = np.broadcast_to(mask.data, pointers.data.shape).ravel()
+            addresses = addresses[active.astype(bool, copy=False)]
         while addresses.size:
-            first = addresses[0]
+            first, last = int(addresses.min()), int(addresses.max())
             region = next(
                 (it for it in self.regions if it.start <= first < it.stop), None
             )
@@ -113,12 +116,18 @@ class Watch:
                     key=lambda it: min(abs(first - it.start), abs(first - it.stop)),
                 )
                 raise MemoryFault(f"{verb} out of bounds, nearest to {near.name}")
-            inside = (addresses >= region.start) & (addresses < region.stop)
-            yield region, region.indices(addresses[inside], verb)
+            if last < region.stop:  # as nearly always
+                yield region, addresses
+                return
+            inside = addresses < region.stop
+            yield region, addresses[inside]
             addresses = addresses[~inside]
 
     def _load(self, pointers: Any, mask: Any) -> None:
-        for region, indices in self._locate(pointers, mask, "load"):
+        for region, addresses in self._locate(pointers, mask, "load"):
+            if region.writers is None and region.elements is None:
+                continue  # an input without gaps has only bounds to check
+            indices = region.indices(addresses, "load")
             if region.writers is not None:
                 writers = region.writers[indices]
                 if (writers == UNWRITTEN).any():
@@ -133,7 +142,8 @@ class Watch:
                 region.readers[indices] = np.where(shared, self._me | SEVERAL, self._me)
 
     def _store(self, pointers: Any, mask: Any) -> None:
-        for region, indices in self._locate(pointers, mask, "store"):
+        for region, addresses in self._locate(pointers, mask, "store"):
+            indices = region.indices(addresses, "store")
             if region.writers is None:
                 raise MemoryFault(f"store to the input {region.name}")
             if self._others(region.writers[indices]).any():
@@ -154,5 +164,5 @@ class Watch:
         return self._launch << 32 | self._program
 
     def _others(self, programs: Any) -> Any:
-        """Which of these are other programs of this launch."""
-        return (programs >> 32 == self._launch) & (programs != self._me)
+        """Which of these are other programs of this launch, which is the latest."""
+        return (programs >= self._launch << 32) & (programs != self._me)

@@ -116,7 +116,7 @@ def _builtin(
                     if type(handle := it.handle) is not Handle:  # a block pointer
                         raise _Unusual
                     handles.append(handle)
-                    key.append((it.type.name, handle.data.dtype, handle.data.shape))
+                    key += tl.tensor, it.type.name, handle.data.dtype
                 else:
                     key.append(_constant(it))
         except _Unusual:
