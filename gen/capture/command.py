@@ -10,7 +10,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from kernfit.capture.kinds import Call, Kind, kinds_of
+from kernfit.capture.kinds import Call, Kind, kinds_of, named
 from kernfit.capture.programs import Program, find_program
 from kernfit.config import appending
 from kernfit.config.reader import Config
@@ -32,7 +32,7 @@ def capture(
     with tempfile.TemporaryDirectory(prefix="kernfit-capture-") as folder:
         with _running(program, Path(folder)) as failure:
             kinds, complete = _kinds(config, _read_logs(Path(folder)))
-            config, added = _add(path, kinds)
+            config, added = _add(path, kinds, Path(program.name).stem)
     for kind in added:
         also = ", and its gradients" * (len(kind.variants) > 1)
         show(f"added {kind.variants[0].label}{also}")
@@ -138,13 +138,13 @@ def _kinds(config: Config, calls: dict[str, list[Call]]) -> tuple[list[Kind], bo
     return kinds, complete
 
 
-def _add(path: Path, kinds: Sequence[Kind]) -> tuple[Config, list[Kind]]:
+def _add(path: Path, kinds: Sequence[Kind], stem: str) -> tuple[Config, list[Kind]]:
     """The config is read again, as it may have been edited while the script ran."""
     new = list(kinds)
     try:
         with editing(path):
             config = appending.current_config(path)
-            new = [it for it in kinds if not it.is_in(config)]
+            new = named([it for it in kinds if not it.is_in(config)], stem, config)
             if new or not path.exists():
                 appending.append(path, [(it.source.name, it.table) for it in new])
     except (UserError, OSError):

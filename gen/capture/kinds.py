@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from kernfit.capture import inferring
 from kernfit.config.appending import Table, nested
 from kernfit.config.entries import Entry
+from kernfit.config.naming import free_title, own_words
 from kernfit.config.reader import Config
 from kernfit.config.spelling import SHORT_DTYPES
 from kernfit.config.variants import Variant, implies, known_values
@@ -75,6 +76,28 @@ def kinds_of(source: Source, calls: Sequence[Call]) -> Iterator[Kind]:
             for group in _by_layout(family, sized, sizes):
                 table = _table(family, group, fixed, sizes)
                 yield Kind(source, group, table, _read_back(source, table, group))
+
+
+def named(kinds: Sequence[Kind], stem: str, config: Config) -> list[Kind]:
+    """For the program, and for the words in which a family's variants differ."""
+    result = []
+    for new in _parted(kinds, lambda it: it.source):
+        source = new[0].source
+        if "name" in source.spec.axes:
+            result += new
+            continue
+        passes = config.variants.get(source, []), config.variants.get(
+            source.backward or source, []
+        )
+        taken = {it.name for each in passes for it in each}
+        variants = [it.variants[0] for it in new] + [it for it in passes[0] if it.title]
+        for kind, words in zip(new, own_words(variants), strict=False):
+            taken.add(title := free_title(stem, words, taken))
+            table = {("name",): title, **kind.table}
+            result.append(
+                Kind(source, kind.calls, table, _read_back(source, table, kind.calls))
+            )
+    return result
 
 
 def _parted(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:

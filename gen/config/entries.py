@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+from kernfit.config.naming import checked_title, titled
 from kernfit.config.request import Key, Request
 from kernfit.config.spelling import bounded, choice, lookup, named, whole
 from kernfit.config.variants import Variant
@@ -13,7 +14,7 @@ from kernfit.errors import UserError, at, quoted
 from kernfit.family.loading import Source
 from kernfit.spec import Input, Knob, Value
 
-SWITCHES = ("index_bits", "dispatch", "backward", "sample")
+SWITCHES = ("index_bits", "dispatch", "backward", "sample", "name")
 
 
 class Entry:
@@ -36,6 +37,7 @@ class Entry:
                 it.name: None for it in source.backward.spec.all(Knob) if it.choices
             }
         self.samples: list[dict[str, Value]] = []
+        self.title = ""
         with at(place):
             self._read(table, tree, ())
             keys = {key[0] for key in self.options}
@@ -72,6 +74,9 @@ class Entry:
             if dotted == "sample":
                 with at(dotted):
                     self._read_samples(value)
+            elif dotted == "name" and dotted not in self.source.spec.axes:
+                with at(dotted):
+                    self.title = checked_title(value)
             elif isinstance(value, Mapping) and branch is not None:
                 self._read(value, branch, key)
             elif branch is not None and dotted not in ("layout", "align"):
@@ -91,7 +96,15 @@ class Entry:
     def count(self) -> int:
         return math.prod(map(len, self.options.values()))
 
-    def variants(self) -> Iterator[Variant]:
+    def variants(self) -> list[Variant]:
+        variants = list(self._unnamed())
+        if not self.title:
+            return variants
+        passes = dict.fromkeys(it.source for it in variants)
+        alike = ([it for it in variants if it.source is source] for source in passes)
+        return [it for each in alike for it in titled(self.title, each)]
+
+    def _unnamed(self) -> Iterator[Variant]:
         for values in itertools.product(*self.options.values()):
             with at(self.place):
                 settings = dict(zip(self.options, values, strict=True))

@@ -54,6 +54,8 @@ def axes_table(source: Source) -> Table:
     result.add_row(
         "sample.AXIS", "a value", "a typical one", "what `tune` and `bench` run"
     )
+    if "name" not in family.axes:
+        result.add_row("name", "a word", "by its keys", "of the variant and its file")
     result.add_row("dispatch", "true, false", "true", "false: runs only when forced")
     for key, owner in (("knobs", source), ("backward_knobs", source.backward)):
         for knob in owner.spec.all(Knob) if owner else ():

@@ -3,7 +3,7 @@
 import codecs
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -204,6 +204,14 @@ def _out(value: object, folder: Path) -> Path:
     )
 
 
+def _check_names(variants: Iterable[Variant]) -> None:
+    named: dict[str, Variant] = {}
+    for it in variants:
+        if (first := named.setdefault(it.name, it)) is not it:
+            other = first.entry.partition(": ")[2]
+            raise UserError(f"{it.entry}: the name {it.name} is taken by {other}")
+
+
 def _ordered(
     source: Source, everything: list[Variant], warnings: list[str]
 ) -> list[Variant]:
@@ -212,12 +220,13 @@ def _ordered(
     useful = {it.entry for it in everything if it.source is source.backward}
     found: dict[str, Variant] = {}
     for variant in told_apart(requested):
-        first = found.setdefault(variant.name, variant)
+        first = found.setdefault(variant.key, variant)
         assert first.assumptions == variant.assumptions, variant.label
         if first.entry != variant.entry and variant.entry not in useful:
             warnings.append(f"{variant.entry}: {variant.name} is requested again")
         if variant.dispatched and not first.dispatched:
-            found[variant.name] = replace(first, dispatched=True)
+            found[variant.key] = replace(first, dispatched=True)
+    _check_names(found.values())
     variants = dispatch_order([*found.values(), Variant(source, GENERIC)])
     warnings += [
         f"{it.entry}: {it.name} can never win, as its offsets need index_bits = 64"

@@ -14,7 +14,7 @@ from kernfit.files import write_file
 from kernfit.spec import Knob, Value
 
 FORMAT = 1
-Records = dict[str, dict[str, Any]]  # by variant
+Records = dict[str, dict[str, Any]]  # by a variant's key
 
 
 class Measured(NamedTuple):
@@ -73,7 +73,7 @@ def _is_choice(value: object, choice: Value) -> bool:
 
 
 def tuned_knobs(
-    project: Path, source: Source, variants: Mapping[str, Variant], warnings: list[str]
+    project: Path, source: Source, variants: Sequence[Variant], warnings: list[str]
 ) -> dict[str, dict[str, dict[str, Value]]]:
     """By variant and architecture. A stale record still applies."""
     found: dict[str, dict[str, dict[str, Value]]] = {}
@@ -93,10 +93,9 @@ def measured_kernels(
     project: Path, source: Source, variants: Sequence[Variant]
 ) -> list[Measured]:
     """A record without "kernels" does not say, and so is never stale."""
-    named = {it.name: it for it in variants}
     return [
         Measured(path, path.parent.name, variant.name, record["kernels"])
-        for path, variant, record in _applying(project, source, named)
+        for path, variant, record in _applying(project, source, variants)
         if "kernels" in record
     ]
 
@@ -109,14 +108,15 @@ def stale_warning(path: Path, variants: Sequence[str]) -> str:
 
 
 def _applying(
-    project: Path, source: Source, variants: Mapping[str, Variant]
+    project: Path, source: Source, variants: Sequence[Variant]
 ) -> Iterator[tuple[Path, Variant, dict[str, Any]]]:
     """The records of these variants, for every architecture."""
+    by_key = {it.key: it for it in variants if not it.generic}
     for path in sorted(project.glob(f"tuning/*/{source.name}.json")):
         if not re.fullmatch(r"sm_[0-9]+|gfx[0-9a-f]+", path.parent.name):
             raise UserError(
                 f"{path.parent}: expected an architecture's name, such as sm_90"
             )
-        for name, record in read_records(path).items():
-            if name in variants and not variants[name].generic:
-                yield path, variants[name], record
+        for key, record in read_records(path).items():
+            if key in by_key:
+                yield path, by_key[key], record

@@ -1,10 +1,11 @@
 """From one value for each key of an entry to assumptions, knobs and a name."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from kernfit.config import layouts
-from kernfit.config.naming import digest, module_name, word_for
+from kernfit.config.naming import digest, module_name, record_key, word_for
 from kernfit.config.spelling import (
     SHORT_DTYPES,
     bounded,
@@ -107,14 +108,17 @@ class Request:
                 for it in source.spec.all(Knob)
                 if (key, it.name) in self.settings
             }
-            name = module_name(
-                [*self.words, *(word_for(*it, True) for it in knobs.items())]
+            words = [*self.words, *(word_for(*it, True) for it in knobs.items())]
+            variant = Variant(
+                source,
+                module_name(words),
+                self.assumptions,
+                self.rank,
+                knobs,
+                dispatched,
+                place,
             )
-            variants.append(
-                Variant(
-                    source, name, self.assumptions, self.rank, knobs, dispatched, place
-                )
-            )
+            variants.append(replace(variant, words=words, key=record_key(words)))
         return variants
 
     def _choice(self, key: Key, choices: tuple[Value, ...]) -> Value:

@@ -27,7 +27,9 @@ class Variant:
     """`rank` counts the assumptions, with those that hold trivially and are left out.
 
     `knobs` are the ones that the config sets. `entry` says where it was requested, and
-    `samples` are the values of open axes to tune it on.
+    `samples` are the values of open axes to tune it on. `title` is the entry's own name, if
+    it has one. `words` spell the assumptions and knobs, and so does `key`, in one word:
+    tuning records go by that, whatever the variant is called.
     """
 
     source: Source
@@ -38,6 +40,9 @@ class Variant:
     dispatched: bool = True
     entry: str = ""
     samples: Sequence[Mapping[str, Value]] = ()
+    title: str = ""
+    words: Sequence[str] = ()
+    key: str = ""
 
     @property
     def generic(self) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from kernfit.config.spelling import spelled
 from kernfit.config.variants import Variant, may_be_given
-from kernfit.emit.formatting import WIDTH
+from kernfit.emit.filling import WIDTH
 from kernfit.spec import Input, Value
 from kernfit.specialize.nodes import value_of
 from kernfit.specialize.scope import Scope

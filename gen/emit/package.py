@@ -3,74 +3,101 @@
 import ast
 import gc
 import multiprocessing
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
+from typing import Any, TypeVar
 
+from kernfit.config.naming import name_digests
 from kernfit.config.reader import Config
 from kernfit.config.records import measured_kernels, stale_warning, tuned_knobs
+from kernfit.config.variants import Variant
 from kernfit.emit.copies import family_files, model_files, runtime_files
 from kernfit.emit.digests import kernels_digest
 from kernfit.emit.entry_point import SURFACE, missing_op
 from kernfit.emit.formatting import formatted
+from kernfit.emit.printing import CHECK
 from kernfit.emit.render import render_variant
 from kernfit.emit.samples import render_samples
+from kernfit.emit.sharing import Module, parsed, shared
 from kernfit.emit.table import render_table
-from kernfit.emit.twins import without_repeats
+from kernfit.emit.writer import is_foreign
 from kernfit.errors import UserError
 from kernfit.family import jinja
 from kernfit.family.loading import Source
 from kernfit.family.modules import copied_modules
 from kernfit.processes import cores, end_with_parent
+from kernfit.spec import Value
 
-Job = Callable[[], str]
+T = TypeVar("T")
+Knobs = Mapping[str, Value]
 Tuned = dict[str, dict[str, str]]  # a module's name, by variant and architecture
 
-_jobs: Sequence[Job] = ()
-_said: list[str] = []  # the warnings of the job that this process is doing
+_jobs: Sequence[Callable[[], Any]] = ()
 
 
 def build_package(config: Config, warnings: list[str]) -> dict[str, str]:
     """Text by relative path, such that a file comes after those it refers to."""
-    files = runtime_files()
-    jobs: dict[str, Job] = {}
-    twins: dict[str, str] = {}
-    tuned_modules: dict[Source, Tuned] = {}
+    files = _attributes(config.out) | runtime_files()
+    modules: dict[str, tuple[Variant, Knobs | None]] = {}
+    tuned: dict[Source, Tuned] = {}
     for source, variants in config.variants.items():
         files[f"{source.name}/__init__.py"] = f'"""Kernels for {source.name}."""\n'
         files |= family_files(source, config) | missing_op(source)
-        named = {it.name: it for it in variants}
-        tuned = tuned_knobs(config.path.parent, source, named, warnings)
-        modules = tuned_modules[source] = {}
-        for name, variant in named.items():
-            jobs[f"{source.name}/{name}.py"] = partial(
-                render_variant, variant, None, _said
-            )
-            shared: dict[str, str] = {}  # cards with the same knobs share a file
-            for architecture, knobs in tuned.get(name, {}).items():
-                module = shared.setdefault(repr(knobs), f"{name}__{architecture}")
-                modules.setdefault(name, {})[architecture] = module
-                jobs[f"{source.name}/{module}.py"] = partial(
-                    render_variant, variant, knobs, _said
-                )
-                twins[f"{source.name}/{module}.py"] = f"{source.name}/{name}.py"
-        jobs[f"{source.name}/table.py"] = partial(
-            render_table, source, variants, modules
-        )
+        records = tuned_knobs(config.path.parent, source, variants, warnings)
+        tuned[source] = {}
+        for it in variants:
+            modules[f"{it.label}.py"] = it, None
+            by_knobs: dict[str, str] = {}  # cards with the same knobs share a file
+            for architecture, knobs in records.get(it.name, {}).items():
+                module = by_knobs.setdefault(repr(knobs), f"{it.name}__{architecture}")
+                tuned[source].setdefault(it.name, {})[architecture] = module
+                modules[f"{source.name}/{module}.py"] = it, knobs
     files |= model_files(config)
-    jobs["_samples.py"] = partial(render_samples, config)
-    jobs |= _surface([it for it in config.variants if not it.is_backward])
-    for path in sorted(files.keys() & jobs.keys()):
+
+    digests = name_digests(config.select())
+    around = {"_samples.py": render_samples(config)}
+    for source, variants in config.variants.items():
+        checks = _checks((it.title for it in variants), digests)
+        table = render_table(source, variants, tuned[source], checks)
+        around[f"{source.name}/table.py"] = table
+    around |= _surface([it for it in config.variants if not it.is_backward], digests)
+    for path in sorted(files.keys() & {*modules, *around}):
         raise UserError(f"a family's own file has the name of a generated one: {path}")
-    found: list[str] = []
-    for path, (text, said) in zip(jobs, _in_parallel(list(jobs.values())), strict=True):
-        files[path] = text
-        found += said
-    warnings += [*dict.fromkeys(found), *_stale_records(config, tuned_modules, files)]
-    for path, twin in twins.items():
-        files[path] = without_repeats(files[path], files[twin], Path(twin).stem)
-    return files
+
+    # Tuned modules import from the others. Nothing in this order depends on the config's.
+    paths = sorted(modules, key=lambda it: (modules[it][1] is not None, it))
+    done = _in_parallel([partial(_rendered, *modules[it]) for it in paths])
+    texts = {path: text for path, (text, _, _) in zip(paths, done, strict=True)}
+    warnings += dict.fromkeys(it for _, _, said in done for it in said)
+    warnings += _stale_records(config, tuned, texts)
+    related: dict[tuple[str, str], dict[str, Module]] = {}
+    for path, (_, parts, _) in zip(paths, done, strict=True):
+        it = modules[path][0]
+        related.setdefault((it.title, "" if it.title else it.entry), {})[path] = parts
+    for (title, _), group in related.items():
+        files.update(shared(group, _checks([title], digests)))
+    return files | around
+
+
+def _rendered(variant: Variant, knobs: Knobs | None) -> tuple[str, Module, list[str]]:
+    """A module on its own, as text and in parts, and the warnings about it."""
+    said: list[str] = []
+    text = render_variant(variant, knobs, said)
+    return text, parsed(text), said
+
+
+def _checks(titles: Iterable[str], digests: Mapping[str, str]) -> str:
+    names = sorted(set(titles) - {""})
+    return "".join(f'{CHECK}("{it}", "{digests[it]}")\n' for it in names)
+
+
+def _attributes(out: Path) -> dict[str, str]:
+    """What tells code hosts that the files are generated, unless the user has their own."""
+    if is_foreign(out / ".gitattributes"):
+        return {}
+    return {".gitattributes": "*.py linguist-generated\n"}
 
 
 def _stale_records(
@@ -85,7 +112,7 @@ def _stale_records(
             records.append(it)
             jobs.append(partial(kernels_digest, *texts))
     stale: dict[Path, list[str]] = {}
-    for it, (digest, _) in zip(records, _in_parallel(jobs), strict=True):
+    for it, digest in zip(records, _in_parallel(jobs), strict=True):
         if digest != it.digest:
             stale.setdefault(it.path, []).append(it.variant)
     return [stale_warning(*it) for it in stale.items()]
@@ -99,7 +126,7 @@ def _exports(path: Path) -> list[str]:
     raise UserError(f"{path}: expected __all__, a list of the names that it offers")
 
 
-def _surface(sources: Sequence[Source]) -> dict[str, Job]:
+def _surface(sources: Sequence[Source], digests: Mapping[str, str]) -> dict[str, str]:
     """`ops`, `nn` and `compat`: what the families offer, gathered."""
     gathered: dict[str, dict[str, list[str]]] = {"nn": {}}
     for source in sources:
@@ -111,17 +138,17 @@ def _surface(sources: Sequence[Source]) -> dict[str, Job]:
                 )
     peers = [it.partition("/")[2] for it in gathered if "/" in it]
 
-    def job(template: str, **context: object) -> Job:
-        return lambda: formatted(jinja.render(SURFACE, f"{template}.py.jinja", context))
+    def text(template: str, **context: object) -> str:
+        return formatted(jinja.render(SURFACE, f"{template}.py.jinja", context))
 
-    jobs = {
-        f"{module}.py": job("gather", module=module, exports=exports)
+    files = {
+        f"{module}.py": text("gather", module=module, exports=exports)
         for module, exports in gathered.items()
     }
-    return jobs | {
-        "compat/__init__.py": job("compat", peers=sorted(peers)),
-        "ops.py": job("ops", families=[it.name for it in sources]),
-        "__init__.py": job("init"),
+    return files | {
+        "compat/__init__.py": text("compat", peers=sorted(peers)),
+        "ops.py": text("ops", families=[it.name for it in sources]),
+        "__init__.py": text("init", check=CHECK, digests=digests),
     }
 
 
@@ -131,19 +158,18 @@ def _start() -> None:
     gc.set_threshold(50_000)  # syntax trees are many small objects, and no cycles
 
 
-def _run(index: int) -> tuple[str, list[str]]:
-    _said.clear()
-    return _jobs[index](), list(_said)
+def _run(index: int) -> Any:
+    return _jobs[index]()
 
 
-def _in_parallel(jobs: Sequence[Job]) -> list[tuple[str, list[str]]]:
+def _in_parallel(jobs: Sequence[Callable[[], T]]) -> list[T]:
     global _jobs
     _jobs = jobs  # forked workers inherit them: families do not pickle
-    workers = min(cores(), len(jobs) // 12)
+    workers = min(cores(), len(jobs) // 8)
     if workers < 2 or "fork" not in multiprocessing.get_all_start_methods():
         return [_run(index) for index in range(len(jobs))]
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start)
     try:
-        return list(pool.map(_run, range(len(jobs)), chunksize=3))
+        return list(pool.map(_run, range(len(jobs)), chunksize=1 + len(jobs) // 200))
     finally:
         pool.shutdown(cancel_futures=True)

@@ -2,38 +2,67 @@
 
 import ast
 import copy
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
-from kernfit.emit.formatting import WIDTH, formatted, formatted_header
+from kernfit.emit.filling import UNFORMATTED, WIDTH, filled
 from kernfit.specialize.linking.definitions import HOST_HELPERS
 from kernfit.specialize.nodes import mentions
 from kernfit.specialize.syntax import Note, drop_heading, is_docstring, remark
 
+CHECK = "check_named"  # in a package's `__init__.py`
 
-def module_text(functions: Sequence[ast.FunctionDef]) -> str:
+
+def module_text(
+    functions: Sequence[ast.FunctionDef], origin: Callable[[ast.FunctionDef], str]
+) -> str:
     """The functions, of which `launch` is the last, below their imports."""
     used = {it for function in functions for it in mentions(function)}
-    return imports(used) + unparse(functions)
+    texts = ("".join(_definition(it, origin)) for it in functions)
+    return imports(used, {}) + "".join(f"\n\n{it}" for it in texts)
 
 
 def imports(
-    used: Collection[str], more: Mapping[str, Sequence[str]] | None = None
+    used: Collection[str], more: Mapping[str, Collection[str]], check: str = ""
 ) -> str:
-    """Of the names that a module uses. `more` has some by the sibling that they are from."""
-    lines = ["import triton\n"] * ("triton" in used)
-    lines += ["import triton.language as tl\n"] * ("tl" in used)
-    origins = {"._shared.arithmetic": [it for it in HOST_HELPERS if it in used]}
+    """Of the names that a module uses. `more` has some by the module that they are from.
+
+    `check` is a call of `CHECK` to make after them.
+    """
+    absolute = ["import triton\n"] * ("triton" in used)
+    absolute += ["import triton.language as tl\n"] * ("tl" in used)
+    if "triton" in used and "tl" not in used:
+        absolute += [
+            "import triton.language as tl  # noqa: F401 - for the interpreter\n"
+        ]
+    origins = {
+        "..": [CHECK] * bool(check),
+        ".._shared.arithmetic": [it for it in HOST_HELPERS if it in used],
+        **more,
+    }
     relative = "".join(
-        formatted(f"from .{module} import {', '.join(names)}")
-        for module, names in (origins | dict(more or {})).items()
+        (
+            filled(f"from {module} import ({', '.join(sorted(names))})")
+            if len(line := f"from {module} import {', '.join(sorted(names))}") > WIDTH
+            else f"{line}\n"
+        )
+        for module, names in sorted(origins.items(), key=_far_to_near)
         if names
     )
-    return "\n".join(filter(None, ["".join(lines), relative]))
+    switches = UNFORMATTED + "# isort: off\n" * bool(more)
+    return switches + "\n".join(filter(None, ["".join(absolute), relative, check]))
 
 
-def unparse(functions: Sequence[ast.FunctionDef]) -> str:
-    """The definitions, formatted, each after two blank lines."""
-    return "".join("\n\n" + "".join(_lines([it], "")) for it in functions)
+def _far_to_near(origin: tuple[str, object]) -> tuple[bool, str]:
+    return not origin[0].startswith(".."), origin[0]
+
+
+def _definition(
+    function: ast.FunctionDef, origin: Callable[[ast.FunctionDef], str]
+) -> Iterator[str]:
+    for it in function.decorator_list:
+        yield _remarked(f"@{ast.unparse(it)}", origin(function), "")
+    yield filled(f"def {function.name}({ast.unparse(function.args)}):")
+    yield from _lines(function.body, "    ")
 
 
 def _tidy(body: Sequence[ast.stmt]) -> list[ast.stmt]:
@@ -51,20 +80,20 @@ def _tidy(body: Sequence[ast.stmt]) -> list[ast.stmt]:
 def _lines(body: Sequence[ast.stmt], indent: str) -> Iterator[str]:
     for statement in _tidy(body) or [ast.Pass()]:
         if isinstance(statement, Note):
-            yield formatted(statement.text, indent) or "\n"
+            yield f"{indent}{statement.text}\n" if statement.text else "\n"
         elif isinstance(statement, ast.If):
             yield from _branches(statement, indent, "if")
-        elif isinstance(statement, ast.For | ast.While | ast.FunctionDef):
+        elif isinstance(statement, ast.For | ast.While):
             shell = copy.copy(statement)
             shell.body, shell.lineno = [], 0
-            yield _remarked(ast.unparse(shell).strip(), statement, indent)
+            yield _remarked(ast.unparse(shell).strip(), remark(statement), indent)
             yield from _lines(statement.body, indent + "    ")
         elif is_docstring(statement):
-            text = f"def _():\n    {ast.unparse(ast.Module([statement], []))}"
-            yield formatted(text, indent[4:]).partition("\n")[2]
+            text = ast.unparse(ast.Module([statement], []))
+            yield "".join(f"{it.rstrip()}\n" for it in (indent + text).split("\n"))
         else:
             vars(statement).setdefault("lineno", 0)
-            yield _remarked(_bare(statement), statement, indent)
+            yield _remarked(_bare(statement), remark(statement), indent)
 
 
 def _bare(statement: ast.stmt) -> str:
@@ -78,7 +107,7 @@ def _bare(statement: ast.stmt) -> str:
 
 
 def _branches(branch: ast.If, indent: str, keyword: str) -> Iterator[str]:
-    yield _remarked(f"{keyword} {ast.unparse(branch.test)}:", branch, indent)
+    yield _remarked(f"{keyword} {ast.unparse(branch.test)}:", remark(branch), indent)
     yield from _lines(branch.body, indent + "    ")
     match _tidy(branch.orelse):
         case []:
@@ -90,12 +119,9 @@ def _branches(branch: ast.If, indent: str, keyword: str) -> Iterator[str]:
             yield from _lines(rest, indent + "    ")
 
 
-def _remarked(text: str, statement: ast.stmt, indent: str) -> str:
+def _remarked(text: str, comment: str, indent: str) -> str:
     """A comment that does not fit goes above, where it breaks no line."""
-    comment = formatted(remark(statement)).strip()
-    lines = (formatted_header if hasattr(statement, "body") else formatted)(
-        text, indent
-    )
+    lines, comment = filled(text, indent), comment.strip()
     if not comment:
         return lines
     if len(beside := f"{lines[:-1]}  {comment}") <= WIDTH and "\n" not in beside:

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from kernfit.config.variants import Variant, known_values, may_be_given
 from kernfit.emit.heading import heading
+from kernfit.emit.origins import Origins
 from kernfit.emit.printing import module_text
 from kernfit.errors import UserError
 from kernfit.family import jinja
@@ -70,8 +71,10 @@ def render_variant(
         linker, scope, statements = _started(variant, tuned)
         top = heading(variant, scope, fixed_knobs(variant, scope))
         context = _context(variant, scope)
-        linker.read(syntax.parse(jinja.render(source.folder, source.template, context)))
-        text = module_text(linker.link(scope, statements))
+        rendered = jinja.render(source.folder, source.template, context)
+        linker.read(syntax.parse(rendered))
+        origins = Origins(source.folder, source.template, rendered)
+        text = module_text(linker.link(scope, statements), origins.comment)
     except (RecursionError, MemoryError):  # the latter of the parser's own stack
         raise too_deep_for_python(source.folder / source.template) from None
     except SyntaxError as problem:

@@ -3,7 +3,7 @@
 import math
 
 from kernfit.config.reader import Config
-from kernfit.emit.formatting import formatted
+from kernfit.emit.filling import UNFORMATTED, filled
 from kernfit.spec import Derived, Dtype, Flag, Scalar, Size, Switch, Tensor
 
 
@@ -21,8 +21,8 @@ def render_samples(config: Config) -> str:
         switches += [
             it.name for it in family.all(Derived) if it.name in it.expression.split()
         ]
-        scalars = "".join(
-            f"{it.name!r}: {number(it.default)}," for it in family.all(Scalar)
+        scalars = ", ".join(
+            f"{it.name!r}: {number(it.default)}" for it in family.all(Scalar)
         )
         samples = {it.name: list(it.samples) for it in variants if it.samples}
         dims = {dim for it in family.all(Tensor) for dim in it.dims}
@@ -31,13 +31,18 @@ def render_samples(config: Config) -> str:
         usual |= {it.name: it.default for it in family.all(Dtype)}
         varying = [it.name for it in family.all(Size) if it.varies]
         varying += [it.name for it in family.all(Flag)]
-        rows.append(
-            f"{source.name!r}: {{'scalars': {{{scalars.rstrip(',')}}}, "
-            f"'switches': {switches}, 'sizes': {sizes}, 'samples': {samples}, "
-            f"'usual': {usual}, 'varying': {varying}}},"
-        )
-    doc = '"""Values for what the variants leave open, from which `warmup` starts."""'
-    return formatted(
-        f"{doc}\n\nfrom typing import Any\n\n"
-        f"OPERATIONS: dict[str, dict[str, Any]] = {{{''.join(rows)}}}\n"
+        fields = {
+            "scalars": f"{{{scalars}}}",
+            "switches": switches,
+            "sizes": sizes,
+            "samples": samples,
+            "usual": usual,
+            "varying": varying,
+        }
+        row = ", ".join(f"{key!r}: {it}" for key, it in fields.items())
+        rows.append(filled(f"{source.name!r}: {{{row}}},", "    "))
+    return (
+        '"""Values for what the variants leave open, from which `warmup` starts."""\n\n'
+        f"{UNFORMATTED}from typing import Any\n\n"
+        f"OPERATIONS: dict[str, dict[str, Any]] = {{\n{''.join(rows)}}}\n"
     )

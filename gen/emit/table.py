@@ -4,7 +4,8 @@ import ast
 from collections.abc import Mapping, Sequence
 
 from kernfit.config.variants import Variant
-from kernfit.emit.formatting import formatted
+from kernfit.emit.filling import UNFORMATTED, filled
+from kernfit.emit.printing import CHECK
 from kernfit.family.loading import Source
 from kernfit.spec import (
     Derived,
@@ -26,39 +27,42 @@ FUNCTIONS = ("bit_length", "cdiv", "itemsize", "next_power_of_2")
 
 
 def render_table(
-    source: Source, variants: Sequence[Variant], tuned: Mapping[str, Mapping[str, str]]
+    source: Source,
+    variants: Sequence[Variant],
+    tuned: Mapping[str, Mapping[str, str]],
+    checks: str = "",
 ) -> str:
-    """`tuned` maps a variant's name to its module for each tuned architecture."""
+    """`tuned` maps a variant's name to its module for each tuned architecture.
+
+    `checks` are statements to make when it is imported.
+    """
     family = source.spec
     used: set[str] = set()
 
-    def formulas(pairs: Mapping[str, str]) -> str:
-        items = (f"{key!r}: {_formula(text, used)}," for key, text in pairs.items())
-        return f"{{{''.join(items)}}}"
-
-    def operands(tensors: Sequence[Tensor]) -> str:
-        return f"[{''.join(f'{_operand(it)},' for it in tensors)}]"
-
-    rules = [
-        f"({it.message!r}, {_formula(it.expression, used)})," for it in family.all(Rule)
+    formulas = [
+        f"{it.name!r}: {_formula(it.expression, used)}" for it in family.all(Derived)
     ]
-    signature = (
-        f"inputs={operands(family.all(Input))}, outputs={operands(family.all(Output))},"
-        f"choices={ {it.name: it.choices for it in family.axes.values() if it.choices} },"
-        f"maxima={ {it.name: it.maximum for it in family.all(Size) if it.maximum} },"
-        f"derived={formulas({it.name: it.expression for it in family.all(Derived)})},"
-        f"rules=[{''.join(rules)}],"
-    )
+    rules = [
+        f"({it.message!r}, {_formula(it.expression, used)})" for it in family.all(Rule)
+    ]
+    fields: dict[str, object] = {
+        "inputs": _operands(family.all(Input)),
+        "outputs": _operands(family.all(Output)),
+        "choices": {it.name: it.choices for it in family.axes.values() if it.choices},
+        "maxima": {it.name: it.maximum for it in family.all(Size) if it.maximum},
+        "derived": f"{{{', '.join(formulas)}}}",
+        "rules": f"[{', '.join(rules)}]",
+    }
     if given := family.all(Given):
-        signature += f"given={operands(given)},"
-        signature += f"strided={[it.name for it in given if it.strided]},"
+        fields["given"] = _operands(given)
+        fields["strided"] = [it.name for it in given if it.strided]
     meanings = {
         "offsets": {it.name: it.into for it in family.all(Offsets)},
         "slots": {it.name: it.into for it in family.all(Slots)},
         "states": [it.name for it in family.all(State)],
         "independent": [it.split() for it in family.independent],
     }
-    signature += "".join(f"{key}={it}," for key, it in meanings.items() if it)
+    fields |= {key: it for key, it in meanings.items() if it}
     kinds = {
         type(it).__name__
         for variant in variants
@@ -71,23 +75,26 @@ def render_table(
         "dispatch.variants": {"Variant"},
         "signature": {"Operand", "Signature"},
     }
-    head = "\n".join([
-        f'"""The signature of {source.name}, and its variants in dispatch order."""\n',
+    return "".join([
+        f'"""The signature of {source.name}, and its variants in dispatch order."""\n\n',
+        UNFORMATTED,
+        f"from .. import {CHECK}\n" * bool(checks),
         *(
-            f"from .._shared.{module} import {', '.join(sorted(names))}"
+            f"from .._shared.{module} import {', '.join(sorted(names))}\n"
             for module, names in imports.items()
             if names
         ),
-        f"\nNAME = {source.name!r}\n",
-        f"SIGNATURE = Signature({signature})\n",
+        f"\n{checks}" * bool(checks),
+        f'\nNAME = "{source.name}"\n\nSIGNATURE = Signature(\n',
+        *(filled(f"{key}={it},", "    ") for key, it in fields.items()),
+        ")\n\nVARIANTS = [\n",
+        *(filled(f"{_row(it, tuned.get(it.name))},", "    ") for it in variants),
+        "]\n",
     ])  # fmt: skip
-    rows = [formatted(_row(it, tuned.get(it.name)), "    ").rstrip() for it in variants]
-    return (
-        formatted(head)
-        + "\nVARIANTS = [\n"
-        + "".join(f"{it},\n" for it in rows)
-        + "]\n"
-    )
+
+
+def _operands(tensors: Sequence[Tensor]) -> str:
+    return f"[{', '.join(map(_operand, tensors))}]"
 
 
 def _operand(tensor: Tensor) -> str:

@@ -57,6 +57,10 @@ def _read(path: Path) -> tuple[str, str] | None:
     return None
 
 
+def is_foreign(path: Path) -> bool:
+    return os.path.lexists(path) and _read(path) is None
+
+
 def compare(files: Mapping[str, str], out: Path) -> list[Difference]:
     """What differs, in the order to write it: orphans go last."""
     differences = []
@@ -92,7 +96,8 @@ def apply(differences: Sequence[Difference], out: Path) -> dict[Path, Path]:
 
     New text is staged first, so that what is left is renames, which are undone if one
     fails. Even a kill among them leaves a working package: a variant's name stands for
-    its assumptions, and a table is replaced after the files that it names.
+    its assumptions, and a file is replaced after those that it names. Where an entry's own
+    name has come to mean something else, its files refuse to be imported instead.
     """
     if foreign := [str(it.path) for it in differences if it.state == FOREIGN]:
         raise UserError(

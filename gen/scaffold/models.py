@@ -1,13 +1,16 @@
 """`kernfit init --model`: entries for a model, from its `config.json`."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from kernfit.config import appending
 from kernfit.config.entries import Entry
-from kernfit.config.spelling import choice
+from kernfit.config.naming import free_title, own_words
+from kernfit.config.spelling import SHORT_DTYPES, choice
+from kernfit.config.variants import Variant
 from kernfit.console import warn
 from kernfit.errors import UserError, at, quoted
 from kernfit.family.reading import read_json
@@ -33,17 +36,41 @@ def add_model(path: Path, model: str, dtype: str | None) -> tuple[int, int]:
     with editing(path):
         config = appending.current_config(path)
         sources = {it.name: it for it in config.sources}
-        held = {it.label for it in config.select()}
+        held = {(it.source, it.key) for it in config.select()}
+        named = config.select()
         new = []
         for family, keys, comment in wanted:
             table = {tuple(key.split(".")): it for key, it in keys.items()}
             where = f"{model}: [[{family}]]"
-            entry = Entry(sources[family], appending.nested(table), where)
-            if not {it.label for it in entry.variants()} <= held:
-                new.append((family, table, comment))
+            variants = Entry(sources[family], appending.nested(table), where).variants()
+            if not {(it.source, it.key) for it in variants} <= held:
+                words = (
+                    [SHORT_DTYPES[keys["dtype"]]]
+                    if chosen[1:] and "dtype" in keys
+                    else []
+                )
+                stem = "_".join(
+                    [_model_type(values), *words, model_entries.purpose(keys)]
+                )
+                title = _title(stem, variants[0], named)
+                named.append(replace(variants[0], name=title))
+                new.append((family, {("name",): title} | table, comment))
         if new:
             appending.append(path, new)
     return len(new), len(wanted)
+
+
+def _title(stem: str, variant: Variant, others: Sequence[Variant]) -> str:
+    """Where the family has that name already, with the words that differ."""
+    kin = [it for it in others if it.source.folder == variant.source.folder]
+    namesakes = [it for it in kin if it.name == stem][:1]
+    words = own_words([variant, *namesakes])[0]
+    return free_title(stem, words, {it.name for it in kin})
+
+
+def _model_type(values: Mapping[str, Any]) -> str:
+    name = values.get("model_type") or values["text_config"]["model_type"]
+    return str(name).removesuffix("_text")
 
 
 def _dtypes(stated: Mapping[str, object]) -> list[Value]:

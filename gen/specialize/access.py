@@ -58,10 +58,20 @@ def offset(index: ast.expr, stride: ast.expr, scope: Scope) -> ast.expr:
     variables, n = factors(stride)
     if not variables and (n == 1 or integer(index) is not None):
         return binary(index, ast.Mult(), stride) if n != 1 else index
-    index = wide(index, scope)
-    if isinstance(index, ast.Constant):
-        return chain(variables, n * value_of(index))
-    return chain([index, *variables], n)
+    if (times := integer(index)) is None or abs(n * times) >= 2**31:
+        index = wide(index, scope)
+        if isinstance(index, ast.Constant):
+            return chain(variables, n * value_of(index))
+        return chain([index, *variables], n)
+    narrow = chain(variables, n * times)
+    kind = kind_of(narrow)
+    if (
+        scope.index_bits == 32
+        or kind.is_constexpr
+        and 0 <= kind.low <= kind.high < 2**31
+    ):
+        return narrow
+    return chain([wide(variables[0], scope), *variables[1:]], n * times)
 
 
 def held(stride: ast.expr, scope: Scope) -> ast.expr:

@@ -18,7 +18,7 @@ from kernfit.specialize.kinds.spelling import (
     steady,
     typed,
 )
-from kernfit.specialize.nodes import const, has_effect, integer, is_const
+from kernfit.specialize.nodes import call, const, has_effect, integer, is_const, same
 
 
 def factors(node: ast.expr) -> tuple[list[ast.expr], int]:
@@ -61,10 +61,9 @@ def binary(left: ast.expr, op: ast.operator, right: ast.expr) -> ast.expr:
         return node
     if not isinstance(node, ast.BinOp):
         return node
-    if (
-        simpler := _identity(left, op, right) or _regrouped(left, op, right)
-    ) is not None:
-        return simpler
+    for rewrite in (_identity, _regrouped, _subtracted, _zeros):
+        if (simpler := rewrite(left, op, right)) is not None:
+            return simpler
     left, right, kind = operands(left, op, right, kind)
     return having(ast.BinOp(left, op, right), kind)
 
@@ -103,6 +102,30 @@ def _regrouped(left: ast.expr, op: ast.operator, right: ast.expr) -> ast.expr | 
         return product([left, right])
     if isinstance(op, ast.FloorDiv) and not b and n and m % n == 0:
         return chain(a, m // n)
+    return None
+
+
+def _subtracted(left: ast.expr, op: ast.operator, right: ast.expr) -> ast.expr | None:
+    """`a - b` for `a + (0 - b)`, where `b` is an integer that cannot be negative."""
+    match op, right:
+        case ast.Add(), ast.BinOp(zero, ast.Sub(), taken) if integer(zero) == 0:
+            a, b = kind_of(left), kind_of(taken)
+            signed = a.types | b.types <= {"int", "int32", "int64"}
+            if signed and b.low >= 0 and b.types == kind_of(right).types:
+                return binary(left, ast.Sub(), taken)
+    return None
+
+
+def _zeros(left: ast.expr, op: ast.operator, right: ast.expr) -> ast.expr | None:
+    """For `x * 0` and `x % 1`, where only the shape or the type of `x` is left."""
+    a, b = kind_of(left), kind_of(right)
+    vanishes = {ast.Mult: 0, ast.Mod: 1}.get(
+        type(op)
+    ) == b.value and b.value is not None
+    if vanishes and b.whole and a.types <= {"int32", "int64"} and not a.as_one:
+        if absorbs(a, b, rule_of(op)) and not has_effect(right):
+            zeros = ranged(a.types, 0, 0).shaped(a.shape)
+            return having(call("tl.zeros_like", left), zeros)
     return None
 
 
@@ -172,6 +195,10 @@ def compare(left: ast.expr, op: ast.cmpop, right: ast.expr) -> ast.expr:
         if b.value is None and (number or a.shape or a.parts is not None):
             undecided = kind_of(const(test(..., None)))
         return settled(ast.Compare(left, [op], [right]), undecided)
+    variables, n = factors(left)
+    if integer(right) == 0 and n > 1 and variables:
+        if all(kind_of(it).types == {"int"} for it in variables):  # cannot overflow
+            return compare(chain(variables, 1), op, right)
     left, right, kind = operands(left, op, right, operations.comparison(op, a, b))
     return settled(ast.Compare(left, [op], [right]), kind)
 
@@ -228,11 +255,25 @@ def logic(op: ast.boolop, operands: Iterable[ast.expr]) -> ast.expr:
     for it in list(kept):
         if _adds_nothing(it, [each for each in kept if each is not it], deciding):
             kept.remove(it)
+    if all(kind_of(it).types == {"bool"} and not has_effect(it) for it in kept):
+        kept = _distinct(op, kept)
     if len(kept) == 1:
         return kept[0]
     if any(kind_of(it).tile or has_effect(it) for it in kept):
         kept = [steady(it) for it in kept]
     return settled(ast.BoolOp(op, kept), _combined(list(map(kind_of, kept)), deciding))
+
+
+def _distinct(op: ast.boolop, tests: list[ast.expr]) -> list[ast.expr]:
+    """Python's truths in one row, each once."""
+    found: list[ast.expr] = []
+    for test in tests:
+        nested = isinstance(test, ast.BoolOp) and type(test.op) is type(op)
+        for it in vars(test)["values"] if nested else [test]:
+            if kind_of(it).types != {"bool"}:
+                return tests
+            found += [it] * (not any(same(it, other) for other in found))
+    return found
 
 
 def _is_python(node: ast.expr, truth: bool) -> bool:

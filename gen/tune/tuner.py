@@ -91,7 +91,7 @@ class Tuner:
 
     def _stored(self, variant: Variant) -> dict[str, Any]:
         stored = records.read_records(self._path(variant))
-        return stored.get(variant.name, {"knobs": {}})
+        return stored.get(variant.key, {"knobs": {}})
 
     def _digest(self, variant: Variant, knobs: Mapping[str, Value]) -> str:
         """Of the modules that `gen` writes for a record with these knobs."""
@@ -173,7 +173,7 @@ class Tuner:
             "error": float(f"{best.error:.1e}"),
             "finished": search.settled,
         }
-        records.save_record(self._path(search.variant), search.variant.name, record)
+        records.save_record(self._path(search.variant), search.variant.key, record)
 
 
 def _discarded(why: Crash | str) -> Measurement:

@@ -25,6 +25,11 @@ def entries(layer: Layer, dtype: object) -> list[Entry]:
     ]
 
 
+def purpose(keys: Keys) -> str:
+    """The end of an entry's name. Entries with one name share what kernels they can."""
+    return "decode" if keys.get("T") == 1 else "prefill"
+
+
 def _in_dtype(keys: Keys, dtype: object) -> Keys:
     """`tune` and `warmup` start from the samples, where all weights have that dtype."""
     weights = {

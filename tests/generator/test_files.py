@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from generating import ENTRY, ONLY, Project, contents, replace_in
 
-from kernfit.emit import writer
+from kernfit.files import write_file
 
 pytestmark = [pytest.mark.host, pytest.mark.usefixtures("copied_generics")]
 
@@ -246,6 +246,6 @@ def test_write_file_keeps_a_link_and_permissions(tmp_path):
     (tmp_path / "real").write_text("old")
     (tmp_path / "real").chmod(0o600)
     (tmp_path / "link").symlink_to("real")
-    writer.write_file(tmp_path / "link", b"new")
+    write_file(tmp_path / "link", b"new")
     assert contents(tmp_path) == {"link": b"new", "real": b"new"}
     assert (tmp_path / "real").stat().st_mode & 0o777 == 0o600

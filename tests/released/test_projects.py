@@ -30,6 +30,12 @@ def generated(name, tmp_path):
     return config
 
 
+def by_first_name(config):
+    """As that version called them, and as tuning records still do."""
+    variants = load_config(config).select()
+    return {f"{it.source.name}/{it.key or it.name}": it for it in variants}
+
+
 def assert_verified(jobs):
     assert jobs
     for job in jobs:
@@ -42,9 +48,20 @@ def test_a_users_family(name, tmp_path):
     assert_verified(find_jobs(generated(name, tmp_path)))
 
 
+@pytest.mark.host
+def test_the_config_that_init_wrote_for_a_model(tmp_path):
+    config = generated("qwen3_5", tmp_path)
+    variants = by_first_name(config)
+    assert list(variants) == (STORED / "qwen3_5/variants.txt").read_text().split()
+    assert {it.label for it in find_jobs(config)} == {
+        it.label for it in variants.values()
+    }
+    assert max(len(it.name) for it in variants.values()) < 60
+
+
 def test_the_config_and_its_records(tmp_path):
     config = generated("built_in", tmp_path)
-    variants = {it.label: it for it in load_config(config).select()}
+    variants = by_first_name(config)
     labels = (STORED / "built_in/variants.txt").read_text().split()
     assert [it for it in variants if it in labels] == labels
     assert all(variants[it].generic for it in variants.keys() - set(labels))

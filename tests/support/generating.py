@@ -1,7 +1,9 @@
 """A user's folder, for tests of the generator."""
 
 import contextlib
+import hashlib
 import io
+import os
 import shutil
 import subprocess
 import sys
@@ -115,15 +117,25 @@ class Project:
 
 
 def committed_generics():
-    """Within this, a built-in family's generic variant is copied and not made again.
-    No config changes it, and `make check` holds the copy to the templates."""
+    """Within this, a built-in family's generic variant is made once for all tests.
+
+    No config changes it. It is kept for as long as the committed ones stay the same, which
+    `make check` holds to the templates.
+    """
     render = package.render_variant
+    committed = sorted(ROOT.glob("generated/*/generic.py"))
+    digest = hashlib.sha256(b"".join(it.read_bytes() for it in committed)).hexdigest()
+    folder = ROOT / ".pytest_cache" / "generics" / digest[:16]
 
-    def copy_or_render(variant, *others):
-        if variant.generic and variant.source.folder.parent == BUILT_IN:
-            path = ROOT / "generated" / variant.source.name / "generic.py"
-            _header, _, body = path.read_text("utf-8").partition("\n")
-            return body
-        return render(variant, *others)
+    def recall_or_render(variant, *others):
+        if not variant.generic or variant.source.folder.parent != BUILT_IN:
+            return render(variant, *others)
+        path = folder / variant.source.name
+        if not path.exists():
+            folder.mkdir(parents=True, exist_ok=True)
+            new = path.with_suffix(f".{os.getpid()}")
+            new.write_text(render(variant, *others), "utf-8")
+            new.replace(path)
+        return path.read_text("utf-8")
 
-    return mock.patch.object(package, "render_variant", copy_or_render)
+    return mock.patch.object(package, "render_variant", recall_or_render)

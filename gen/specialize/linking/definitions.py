@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from kernfit.specialize.linking.closure import Interface as Interface
 from kernfit.specialize.linking.naming import named, part_blanks, unused, variable_names
+from kernfit.specialize.linking.titles import constant_words, titles
 from kernfit.specialize.nodes import (
     MARK,
     TemplateFault,
@@ -41,6 +42,8 @@ class Definitions:
     def __init__(self, interface: Interface, notes: Notes) -> None:
         self.interface, self.notes = interface, notes
         self.emitted: dict[str, ast.FunctionDef] = {}
+        self.workarounds: set[str] = set()  # by their names in the template
+        self._constants: dict[str, list[str]] = {}
         self._order = {it: index for index, it in enumerate(["plan", *interface.names])}
 
     def close(
@@ -66,19 +69,27 @@ class Definitions:
 
     def emit(
         self,
-        title: str,
+        written: ast.FunctionDef,
         parameters: Sequence[str],
         body: Body,
         constexprs: Collection[str] = (),
         lists: Mapping[str, Collection[str]] | None = None,
+        fixed: Mapping[str, ast.expr] | None = None,
+        title: str = "",
     ) -> str:
-        """Add a function, unless it is there. With `lists`, the decorator's, it is Triton's."""
+        """Add a form of a template's function, unless it is there.
+
+        With `lists`, the decorator's, it is Triton's. `fixed` arguments help to name it.
+        """
+        title = title or written.name
         function = self.define(title, parameters, body, constexprs, lists)
         for identifier, other in self.emitted.items():
             if same(other, function):
                 return identifier
         identifier = self.notes.fresh(title)
+        vars(function)["written"] = written
         self.emitted[identifier] = function
+        self._constants[identifier] = constant_words(fixed or {})
         return identifier
 
     def define(
@@ -123,11 +134,15 @@ class Definitions:
         }
         taken = {"launch", "tl", "triton", *HOST_HELPERS}
         names = {"launch": "launch"}
+        wanted = titles(functions, self._constants)
         for identifier in list(functions)[:-1]:
             callers = [it for it in functions.values() if identifier in mentions(it)]
             hidden = {it for caller in callers for it in mentions(caller)}
             hidden |= {it.arg for caller in callers for it in caller.args.args}
-            names[identifier] = unused(functions[identifier].name, taken | hidden)
+            title = wanted[identifier]
+            if title in hidden:  # as in `parts = parts(...)`
+                title = f"find_{title}"
+            names[identifier] = unused(title, taken | hidden)
             taken.add(names[identifier])
         for identifier, function in functions.items():
             function.name, function.body = names[identifier], named(

@@ -35,6 +35,7 @@ from kernfit.specialize.nodes import (
     TemplateFault,
     assigned,
     call,
+    callee,
     const,
     effective,
     has_effect,
@@ -45,7 +46,7 @@ from kernfit.specialize.nodes import (
     spelling,
 )
 from kernfit.specialize.scope import Scope
-from kernfit.specialize.syntax import code, ends
+from kernfit.specialize.syntax import code, ends, is_docstring
 
 DEEPEST = 24
 Arguments = Mapping[str, ast.expr]
@@ -57,6 +58,7 @@ class Folded:
     mark: str
     result: Kind
     has_effect: bool
+    fixed: Arguments
 
 
 class Helpers:
@@ -80,7 +82,9 @@ class Helpers:
                 fixed[key] = settled(it, own) if len(own.types) == 1 else it
                 del (fixed if isinstance(fixed[key], ast.Name) else given)[key]
         folded = precise = self._fold(function, fixed, given, scope, outer)
-        if (inlined := _inlined(folded, given, scope)) is not None:
+        if scope.in_kernel and self._is_workaround(function, folded):
+            self.module.workarounds.add(function.name)
+        elif (inlined := _inlined(folded, given, scope)) is not None:
             return inlined
 
         # Numbers stay arguments, so that one function serves all its calls.
@@ -105,6 +109,18 @@ class Helpers:
         return settled(
             effective(result) if folded.has_effect else result, precise.result
         )
+
+    def _is_workaround(self, function: ast.FunctionDef, folded: Folded) -> bool:
+        """Assembly and bitcasts say nothing of their reason, so they stay by their docstring."""
+        match code(folded.body.statements):
+            case [ast.Return() as only] if any(map(is_docstring, function.body)):
+                return any(
+                    callee(it) == "tl.inline_asm_elementwise"
+                    or spelling(callee(it)) in self.module.workarounds
+                    or (isinstance(it, ast.keyword) and it.arg == "bitcast")
+                    for it in ast.walk(only)
+                )
+        return False
 
     def _implicit(
         self, function: ast.FunctionDef, given: Arguments, scope: Scope, outer: Lookup
@@ -163,7 +179,7 @@ class Helpers:
         finally:
             self._depth, scope.notes.line = self._depth - 1, line
         effects = any(map(has_effect, body.statements))
-        self._folded[key] = Folded(body, mark, _result(body, inner), effects)
+        self._folded[key] = Folded(body, mark, _result(body, inner), effects, fixed)
         return self._folded[key]
 
     def _called(
@@ -184,11 +200,12 @@ class Helpers:
                 if spelling(k).isupper() and kind_of(it).is_constexpr
             }
             self._emitted[key] = self.module.emit(
-                function.name,
+                function,
                 [*passed, *outer],
                 body,
                 self.constexprs | upper if scope.in_kernel else (),
                 {} if scope.in_kernel else None,
+                folded.fixed,
             )
         return call(self._emitted[key], *passed.values(), *map(name, outer))
 

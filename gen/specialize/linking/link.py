@@ -18,6 +18,7 @@ from kernfit.specialize.kinds.kind import UNKNOWN, ranged
 from kernfit.specialize.kinds.spelling import having, kind_of, seen_as
 from kernfit.specialize.linking.arguments import defaults, operand, operands_of
 from kernfit.specialize.linking.closure import Closure, Interface
+from kernfit.specialize.linking.decorators import check_decorators, listed
 from kernfit.specialize.linking.definitions import Definitions, hints
 from kernfit.specialize.linking.helpers import Helpers, sealed
 from kernfit.specialize.linking.outer import check_assignments, outer_names
@@ -73,6 +74,7 @@ class Linker:
             if not isinstance(it, ast.FunctionDef):
                 line = ast.unparse(it).split("\n")[0]
                 raise TemplateFault("a template holds only functions", line, it.lineno)
+            check_decorators(it)
             self.functions[it.name] = it
 
     def start(self, scope: Scope) -> None:
@@ -191,11 +193,7 @@ class Linker:
         programs: ast.expr,
         host: Scope,
     ) -> tuple[str, list[ast.expr]]:
-        lists = {
-            str(keyword.arg): ast.literal_eval(keyword.value)
-            for decorator in function.decorator_list
-            for keyword in getattr(decorator, "keywords", [])
-        }
+        lists = listed(function)
         closure = Closure(
             host, rebound, self.interface, lists.get("do_not_specialize", ())
         )
@@ -231,7 +229,9 @@ class Linker:
             key: [getattr(closure.lookup(it), "id", "") for it in names]
             for key, names in lists.items()
         }
-        kernel = self.module.emit(title, free, body, closure.constexprs, marked)
+        kernel = self.module.emit(
+            function, free, body, closure.constexprs, marked, rebound, title
+        )
         return kernel, [closure.values.get(it) or name(it) for it in free]
 
     def _combining(self, node: ast.Call, scope: Scope) -> ast.expr | None:
@@ -253,5 +253,5 @@ class Linker:
             raise TemplateFault(
                 f"{function.name} combines, so it cannot use {spelling(it)}"
             )
-        emitted = name(self.module.emit(function.name, parameters, body, (), {}))
+        emitted = name(self.module.emit(function, parameters, body, (), {}))
         return fold(renamed(node, {function.name: emitted}), scope)

@@ -2,10 +2,11 @@
 
 import ast
 import itertools
+import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
-from kernfit.specialize.nodes import MARK, name, same, spelling
+from kernfit.specialize.nodes import MARK, call, const, name, same, spelling
 from kernfit.specialize.prune import Overlaps
 from kernfit.specialize.syntax import Note, remark, remarked
 
@@ -60,6 +61,8 @@ def part_blanks(function: ast.FunctionDef) -> None:
 
 def _is_idle(statement: ast.stmt) -> bool:
     match statement:
+        case ast.Assign([ast.Name(target)], ast.IfExp(ast.Name(), yes, no)):
+            return same(yes, name(target)) and same(no, name(target))
         case ast.Assign([ast.Name(target)], value):
             return same(value, name(target))
     return False
@@ -69,6 +72,8 @@ def _copied(node: Any, names: Mapping[str, str]) -> Any:
     match node:
         case ast.Name(identifier):
             return ast.Name(names.get(identifier, identifier), node.ctx)
+        case ast.Constant(float() as number) if math.isnan(number):
+            return call("float", const("nan"))
         case ast.Constant(int() | float() as number) if repr(number).startswith("-"):
             return ast.UnaryOp(ast.USub(), ast.Constant(-number))  # as in (-2) ** n
         case ast.Constant():
