@@ -3,13 +3,15 @@
 transformers does so only by positions, and only with neither a mask nor a cache.
 """
 
+import sys
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import masking_utils as masks
 
 from .bounds import Bounds
+
+masks = sys.modules["transformers.masking_utils"]  # which the model has imported
 
 
 def kept_apart(

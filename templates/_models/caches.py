@@ -32,7 +32,7 @@ def bounds_with(
 ) -> Bounds:
     """Those that suit these recurrent layers of a cache, or of none."""
     started = any(it.has_previous_state[0] for it in parts)
-    records = bool(parts) and parts[0].record_past
+    records = any(it.record_past for it in parts[:1])
     bounds = find_bounds(x, mask, keywords, CONTINUED if started else None, not records)
     if bounds.offsets is None and bounds.real is not None:
         # Zeros leave a state as it is only while that is zero.

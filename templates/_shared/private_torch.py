@@ -26,6 +26,7 @@ current_stream: Callable[[int], int] = getattr(
 # Takes a shape, strides and a dtype, for the current card, in half of `torch.empty`'s time.
 empty_on_card: Callable[..., torch.Tensor] = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 any_autocast: Callable[[], bool] = torch._C._is_any_autocast_enabled
+outside_modes = torch._C._DisableTorchDispatch
 jit_tracing: Callable[[], bool] = torch._C._is_tracing
 transforming: Callable[[], bool] = torch._C._are_functorch_transforms_active
 increment_versions: Callable[[Iterable[torch.Tensor]], None] = (

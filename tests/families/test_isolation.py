@@ -5,6 +5,7 @@ import torch
 from conftest import DEVICE
 
 from kernfit import ops
+from kernfit.harness.sampling import relative_error
 
 TOKENS = ("x", "dt", "B", "C", "upstream")
 
@@ -56,7 +57,8 @@ def test_other_sequences_are_untouched(name, lengths, t, dtype, value):
         trained(it, labels) for it in (tokens, spoil(tokens, name, t, value))
     )
     for result, expected in zip(spoiled, clean, strict=True):
-        torch.testing.assert_close(result[others], expected[others])
+        # The sequences of a chunk share its running sums of Δ, and so how those round.
+        assert relative_error(result[others], expected[others]) < 1e-3
     assert not all(it[~others].isfinite().all() for it in spoiled)
 
 

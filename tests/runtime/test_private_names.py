@@ -22,6 +22,7 @@ NAMES = """
     torch._C:_are_functorch_transforms_active
     torch._C:_FunctionBase.apply
     torch._C:_dispatch_keys
+    torch._C:_DisableTorchDispatch
     torch._C:DispatchKey.Python
     triton.knobs:runtime.launch_exit_hook.calls
     triton.knobs:amd.use_buffer_ops

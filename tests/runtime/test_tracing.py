@@ -12,6 +12,7 @@ import pytest
 import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
+from torch.utils.flop_counter import FlopCounterMode
 
 from kernfit.templates._shared.arithmetic import cdiv, next_power_of_2
 from kernfit.templates._shared.tracing import shortcuts
@@ -219,3 +220,8 @@ def test_a_stand_in_has_torchs_views(shape, gaps, names, sizes):
         assert (view.shape, x.data_ptr()) == (x.shape, start)
         for size, ours, torchs in zip(x.shape, view.stride(), x.stride(), strict=True):
             assert size == 1 or ours == torchs
+
+
+def test_a_stand_in_is_made_under_a_dispatch_mode():
+    with FlopCounterMode(display=False):
+        assert View((3,), (1,), torch.float32, torch.device("cpu"), 0).shape == (3,)

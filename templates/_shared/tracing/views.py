@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from ..private_torch import outside_modes
 from .integers import Untraceable
 
 
@@ -29,7 +30,8 @@ class View(_Tensor):
     layout, is_nested = torch.strided, False
 
     def __new__(cls, *_: Any) -> Any:
-        return super().__new__(cls)
+        with outside_modes():  # a dispatch mode would make a plain tensor
+            return super().__new__(cls)
 
     def __init__(
         self,
