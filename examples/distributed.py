@@ -38,17 +38,17 @@ class Model(nn.Module):
         return self.head(x + o[:, :, 0])
 
 
-def train(device: str, steps: int, stretch: int, width: int) -> list[float]:
+def train(device: str, steps: int, segment: int, width: int) -> list[float]:
     """To repeat the token before. Returns the loss at each step."""
     rank, ranks = dist.get_rank(), dist.get_world_size()
-    torch.manual_seed(0)  # every rank draws the same sequence, and keeps its stretch
+    torch.manual_seed(0)  # every rank draws the same sequence, and keeps its segment
     model = Model(width)
     fully_shard(model, mesh=init_device_mesh(device, (ranks,)))
     optimizer = torch.optim.Adam(model.parameters(), lr=0.8 / width)
     losses = []
     for step in range(steps):
-        sequence = torch.randint(VOCABULARY, [1, ranks * stretch + 1])
-        own = sequence[:, rank * stretch :][:, : stretch + 1].to(device)
+        sequence = torch.randint(VOCABULARY, [1, ranks * segment + 1])
+        own = sequence[:, rank * segment :][:, : segment + 1].to(device)
         loss = cross_entropy(model(own[:, 1:]).mT, own[:, :-1])
         optimizer.zero_grad()
         loss.backward()
@@ -64,8 +64,8 @@ if __name__ == "__main__":
     if torch.cuda.is_available():
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
         dist.init_process_group("nccl")
-        train("cuda", steps=100, stretch=4096, width=128)
+        train("cuda", steps=100, segment=4096, width=128)
     else:
         dist.init_process_group("gloo")
-        train("cpu", steps=12, stretch=16, width=8)
+        train("cpu", steps=12, segment=16, width=8)
     dist.destroy_process_group()

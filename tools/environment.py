@@ -100,7 +100,7 @@ def set_up_extra(extra: str) -> None:
             borrow_packages()
         elif has_amd_gpu() and not has_gpu():
             sys.exit(
-                "error: this machine has an AMD card, which PyPI's torch cannot use; "
+                "error: this machine has an AMD GPU, which PyPI's torch cannot use; "
                 f"install ROCm's torch, 2.11 or later, with {PYTHON} -m pip, and retry"
             )
         else:

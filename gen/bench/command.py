@@ -7,8 +7,8 @@ from dataclasses import asdict
 
 from kernfit.bench import measuring
 from kernfit.console import progress, show, table, warn
-from kernfit.harness.cards import describe_card
 from kernfit.harness.cases import sample_cases
+from kernfit.harness.gpus import describe_gpu
 from kernfit.harness.jobs import Job
 from kernfit.harness.workers import Crash, Pool, require_gpu
 from kernfit.processes import cores
@@ -41,10 +41,8 @@ def bench(found: Sequence[Job], as_json: bool) -> bool:
                 passed = False
             else:
                 rows += result
-        ((_, card),) = timer.map(describe_card, [found[0].out])
-    about = (
-        {} if isinstance(card, Crash) else {it: card[it] for it in ("card", "triton")}
-    )
+        ((_, gpu),) = timer.map(describe_gpu, [found[0].out])
+    about = {} if isinstance(gpu, Crash) else {it: gpu[it] for it in ("card", "triton")}
     if as_json:
         finite = [
             asdict(it) | ({} if math.isfinite(it.error) else {"error": None})

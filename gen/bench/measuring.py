@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from kernfit.config.variants import GENERIC
-from kernfit.harness.cards import card
 from kernfit.harness.cases import Case, sample_cases
+from kernfit.harness.gpus import gpu_here
 from kernfit.harness.jobs import Job
 
 
@@ -39,7 +39,7 @@ def precompile(job: Job) -> None:
 
     for trial in _trials(job, "meta"):
         for name in (job.variant, GENERIC):
-            for plan in trial.run(name, card(job.out)).runner.plans:
+            for plan in trial.run(name, gpu_here(job.out)).runner.plans:
                 trial.package.runtime("launcher").Launcher(
                     plan, torch.device("cuda", 0)
                 )

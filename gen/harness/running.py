@@ -57,12 +57,16 @@ class Runner:
                 .detach()
                 for it in plan.results
             ]
-            slots = [*tensors, *results, poisoned(plan.workspace, torch.uint8, device)]
+            operands = [
+                *tensors,
+                *results,
+                poisoned(plan.workspace, torch.uint8, device),
+            ]
 
             def replay() -> None:
                 if launcher:
                     launcher.replay(
-                        [0 if it is None else it.data_ptr() for it in slots]
+                        [0 if it is None else it.data_ptr() for it in operands]
                     )
 
             if watched:
@@ -71,13 +75,13 @@ class Runner:
             replay()
             if device.type == "cpu" and (watched or not self.alone):
                 may_sample = watched and plan.slabs == 1 and not self.whole
-                self._interpret(plan, slots, may_sample)
+                self._interpret(plan, operands, may_sample)
             return results
 
         return run
 
     def _interpret(
-        self, plan: Any, slots: list[Tensor | None], may_sample: bool
+        self, plan: Any, operands: list[Tensor | None], may_sample: bool
     ) -> None:
         from kernfit.harness.memory import Region, Watch
         from kernfit.harness.speedups.patches import speed_up_interpreter
@@ -88,21 +92,24 @@ class Runner:
         inputs = len(plan.signature.inputs) + len(plan.signature.given)
         states = plan.signature.places(plan.signature.states)
         # A race on a state shows only if both of its programs run.
-        may_sample &= all(slots[it] is None for it in states)
+        may_sample &= all(operands[it] is None for it in states)
         regions: dict[Any, Region] = {}
         uses = []
         for launch in plan.launches:
             named = zip(launch.kernel.arg_names, launch.args, strict=True)
             buffers = {
                 # The slabs of a tensor are one region.
-                it if it.slot == len(slots) - 1 else replace(it, offset=0): name
+                it if it.operand == len(operands) - 1 else replace(it, offset=0): name
                 for name, it in named
                 if isinstance(it, buffer_type)
             }
             for it, name in buffers.items():
                 if it not in regions:
                     regions[it] = Region(
-                        name, resolve(it, slots), it.slot >= inputs, it.slot in states
+                        name,
+                        resolve(it, operands),
+                        it.operand >= inputs,
+                        it.operand in states,
                     )
             uses.append(buffers)
 
@@ -110,29 +117,29 @@ class Runner:
         for index, (launch, buffers) in enumerate(
             zip(plan.launches, uses, strict=True)
         ):
-            writes = {it for it in buffers if it.slot >= inputs} & fresh
+            writes = {it for it in buffers if it.operand >= inputs} & fresh
             fresh -= writes
             later = {it for each in uses[index + 1 :] for it in each if it in buffers}
             needed = not may_sample or bool(writes & later)
             shared = [regions[it] for it in later]
             whole &= self._launch(
-                watch, launch, slots, [regions[it] for it in buffers], needed, shared
+                watch, launch, operands, [regions[it] for it in buffers], needed, shared
             )
 
-        writers = {it.slot: region.writers for it, region in regions.items()}
-        self._check_written(plan, slots, writers, whole)
+        writers = {it.operand: region.writers for it, region in regions.items()}
+        self._check_written(plan, operands, writers, whole)
 
     def _check_written(
-        self, plan: Any, slots: list[Tensor | None], writers: Any, whole: bool
+        self, plan: Any, operands: list[Tensor | None], writers: Any, whole: bool
     ) -> None:
         from kernfit.harness.memory import UNWRITTEN, MemoryFault
 
         inputs = len(plan.signature.inputs) + len(plan.signature.given)
-        for slot, output in enumerate(plan.signature.outputs, inputs):
-            result = slots[slot]
+        for operand, output in enumerate(plan.signature.outputs, inputs):
+            result = operands[operand]
             if result is None or not result.numel():
                 continue
-            done = writers.get(slot, np.full(result.numel(), UNWRITTEN)) != UNWRITTEN
+            done = writers.get(operand, np.full(result.numel(), UNWRITTEN)) != UNWRITTEN
             if not (done.all() if whole else done.any()):
                 missing = f"{(~done).sum()} of {done.size} elements"
                 raise MemoryFault(f"{missing} of {output.name} were never written")
@@ -143,7 +150,7 @@ class Runner:
         self,
         watch: Any,
         launch: Any,
-        slots: Any,
+        operands: Any,
         regions: Any,
         needed: bool,
         shared: Any,
@@ -170,7 +177,7 @@ class Runner:
 
         try:
             with watch.launch(regions, total, choose):
-                self.package.runtime("interpreted").interpret(launch, slots)
+                self.package.runtime("interpreted").interpret(launch, operands)
         except _Enough:
             self.sampled = True
             return False

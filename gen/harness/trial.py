@@ -53,8 +53,8 @@ class Trial:
         self.upstream: dict[str, Tensor] = {}
         self.through: list[torch.dtype] = []
 
-    def run(self, forced: str | None, card: Any = None) -> Outcome:
-        """On poisoned memory, planned for `card`. Tensors without data only plan."""
+    def run(self, forced: str | None, gpu: Any = None) -> Outcome:
+        """On poisoned memory, planned for `gpu`. Tensors without data only plan."""
         steering = self.package.runtime("steering")
         # On a hard sample, a late launch may mend what an earlier one wrote.
         runner = Runner(
@@ -62,9 +62,9 @@ class Trial:
         )
         choice = {self.source.name: forced} if forced else {}
         self._restore()
-        with steering.steered(steering.Steering(choice, backend=runner, card=card)):
+        with steering.steered(steering.Steering(choice, backend=runner, gpu=gpu)):
             results = self.evaluate(self.function, self.arguments)
-        return Outcome(runner, results, (forced, card), self._storages())
+        return Outcome(runner, results, (forced, gpu), self._storages())
 
     def replayed(self, outcome: Outcome) -> Outcome:
         """On a GPU, the same launches once more, from the states as they first were."""

@@ -11,8 +11,8 @@ from typing import Any
 
 from kernfit.config.variants import Variant
 from kernfit.emit.render import render_variant
-from kernfit.harness.cards import card
 from kernfit.harness.cases import sample_cases
+from kernfit.harness.gpus import gpu_here
 from kernfit.harness.jobs import cached_config
 from kernfit.harness.loading import load_package
 from kernfit.spec import Value
@@ -78,7 +78,7 @@ def _trials(base: Candidate, device: str) -> list[Any]:
 def _runners(candidate: Candidate) -> list[Any]:
     trials = _trials(replace(candidate, knobs=()), "meta")
     return [
-        it.run(_install(candidate), card(candidate.package)).runner for it in trials
+        it.run(_install(candidate), gpu_here(candidate.package)).runner for it in trials
     ]
 
 

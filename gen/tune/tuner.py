@@ -13,8 +13,8 @@ from kernfit.config.variants import Variant
 from kernfit.emit.digests import kernels_digest
 from kernfit.emit.render import render_variant
 from kernfit.errors import UserError
-from kernfit.harness.cards import describe_card
 from kernfit.harness.cases import sample_cases
+from kernfit.harness.gpus import describe_gpu
 from kernfit.harness.workers import Crash, Pool
 from kernfit.spec import Value
 from kernfit.tune import candidates
@@ -39,8 +39,8 @@ class Tuner:
 
     def __post_init__(self) -> None:
         everyone = [self.package] * self.compilers.size
-        list(self.compilers.map(describe_card, everyone))
-        ((_, card),) = self.timer.map(describe_card, [self.package])
+        list(self.compilers.map(describe_gpu, everyone))
+        ((_, card),) = self.timer.map(describe_gpu, [self.package])
         if isinstance(card, Crash):
             raise UserError(f"the GPU cannot be used: {card.reason}")
         self.card: dict[str, Any] = card

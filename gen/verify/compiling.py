@@ -31,7 +31,7 @@ def spilled_bytes(compiled: Any) -> int:
     return usage(compiled, "STACK")
 
 
-def _launches(subject: Subject, card: Any) -> Iterator[tuple[Case, Any]]:
+def _launches(subject: Subject, gpu: Any) -> Iterator[tuple[Case, Any]]:
     """Those of the entry's samples and the largest calls, then those that reach other code."""
     family, assumptions, job = subject.source.spec, subject.assumptions, subject.job
     certain, others = job.cases()[:1], []
@@ -50,7 +50,7 @@ def _launches(subject: Subject, card: Any) -> Iterator[tuple[Case, Any]]:
     done: set[Any] = set()
     identity = subject.package.runtime("compiler").identity
     for case in [*certain, *others]:
-        for launch in subject.planner(case)(card).launches:
+        for launch in subject.planner(case)(gpu).launches:
             ways = {it[:1] if job.once else it for it in paths([launch])}
             if (case in certain or ways - seen) and identity(launch) not in done:
                 seen |= ways
@@ -58,9 +58,9 @@ def _launches(subject: Subject, card: Any) -> Iterator[tuple[Case, Any]]:
                 yield case, launch
 
 
-def _card(subject: Subject) -> Any:
+def _gpu(subject: Subject) -> Any:
     name = subject.job.target
-    return subject.card(name, TARGETS[name].processors, TARGETS[name].shared_memory)
+    return subject.gpu(name, TARGETS[name].processors, TARGETS[name].shared_memory)
 
 
 def _fitted(subject: Subject, launch: Any) -> Any:
@@ -76,7 +76,7 @@ def _fitted(subject: Subject, launch: Any) -> Any:
 
 
 def check_compiles(subject: Subject, report: Report) -> None:
-    for case, launch in _launches(subject, _card(subject)):
+    for case, launch in _launches(subject, _gpu(subject)):
         where = f"{launch.kernel.fn.__name__} with {case.describe(subject.assumptions)}"
         try:
             compiled = _fitted(subject, launch)
@@ -98,7 +98,7 @@ def serving(subject: Subject, case: Case) -> str:
         for launch in plan.launches:
             _fitted(subject, launch)
 
-    return subject.dispatched(case, _card(subject), load)
+    return subject.dispatched(case, _gpu(subject), load)
 
 
 def _check_substitute(

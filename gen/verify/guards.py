@@ -15,7 +15,7 @@ from kernfit.templates._shared.assumptions import (
     holds,
 )
 from kernfit.verify.subject import Subject
-from kernfit.verify.values import PROCESSORS, run_case
+from kernfit.verify.values import SM_COUNTS, run_case
 
 
 def check_guards(subject: Subject, report: Report) -> None:
@@ -51,8 +51,8 @@ def check_guards(subject: Subject, report: Report) -> None:
                     "index_bits",
                 }:
                     kinds_run.add(kind)
-                    card = subject.card_here(PROCESSORS[0])
-                    run_case(subject, assumptions, case, card, report, forced=False)
+                    gpu = subject.gpu_here(SM_COUNTS[0])
+                    run_case(subject, assumptions, case, gpu, report, forced=False)
                 break
         report.guards += 1
         for call in (facts, *({**valid, fact: it} for it in values)):

@@ -21,12 +21,12 @@ class Subject:
         self.job, self.variant, self.tuned = job, row.variant, row.tuned
         self.source, self.assumptions = row.variant.source, row.variant.assumptions
         self.package = load_package(job.out)
-        self.device = "cpu" if self.package.runtime("card").INTERPRETED else "cuda"
+        self.device = "cpu" if self.package.runtime("gpu").INTERPRETED else "cuda"
 
     @property
     def here(self) -> Any:
-        """The card that runs it. A job that only compiles has none."""
-        return self.package.runtime("card").card_of(torch.device(self.device, 0))
+        """The GPU that runs it. A job that only compiles has none."""
+        return self.package.runtime("gpu").gpu_of(torch.device(self.device, 0))
 
     @property
     def is_foreign(self) -> bool:
@@ -39,16 +39,16 @@ class Subject:
         unfit = isinstance(problem, self.package.runtime("plan").DoesNotFit)
         return unfit and not self.variant.generic and NO_CLUSTER not in str(problem)
 
-    def card(self, architecture: str, processors: int, shared_memory: int) -> Any:
-        """A card like this one, but on which the job's own module is chosen."""
+    def gpu(self, architecture: str, sms: int, shared_memory: int) -> Any:
+        """A GPU like this one, but on which the job's own module is chosen."""
         name = self.job.architecture or f"{architecture}, untuned"
-        return self.package.runtime("card").Card(name, processors, shared_memory)
+        return self.package.runtime("gpu").Gpu(name, sms, shared_memory)
 
-    def card_here(self, processors: int) -> Any:
+    def gpu_here(self, sms: int) -> Any:
         """The interpreter has room for whatever a module was tuned to use."""
         target = TARGETS.get(self.job.architecture) if self.device == "cpu" else None
         shared_memory = (target or self.here).shared_memory
-        return self.card(self.here.architecture, processors, shared_memory)
+        return self.gpu(self.here.architecture, sms, shared_memory)
 
     def facts(self, case: Case, assumptions: Assumptions) -> Any:
         """What the package makes of a call, on tensors that hold no data."""
@@ -57,12 +57,12 @@ class Subject:
         return call_of(trial.function, **trial.arguments)[1].facts
 
     def planner(self, case: Case) -> Callable[[Any], Any]:
-        """A function from a card to this variant's plan for the case."""
+        """A function from a GPU to this variant's plan for the case."""
         trial = Trial(self.package, self.source, self.assumptions, case, "meta")
-        return lambda card: trial.run(self.variant.name, card).runner.plan
+        return lambda gpu: trial.run(self.variant.name, gpu).runner.plan
 
-    def dispatched(self, case: Case, card: Any, load: Callable[[Any], None]) -> str:
-        """The module that dispatch gives the case, if `load` refuses plans as a card does."""
+    def dispatched(self, case: Case, gpu: Any, load: Callable[[Any], None]) -> str:
+        """The module that dispatch gives the case, if `load` refuses plans as a GPU does."""
         trial = Trial(self.package, self.source, self.assumptions, case, "meta")
         runner = Runner(self.package, self.source.name)
 
@@ -72,7 +72,7 @@ class Subject:
             return runner(plan, device)
 
         steering = self.package.runtime("steering")
-        with steering.steered(steering.Steering({}, backend=backend, card=card)):
+        with steering.steered(steering.Steering({}, backend=backend, gpu=gpu)):
             trial.evaluate(trial.function, trial.arguments)
         return runner.ran
 

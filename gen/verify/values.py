@@ -12,23 +12,23 @@ from kernfit.harness.trial import Outcome, Trial
 from kernfit.spec import Size
 from kernfit.verify.subject import Subject, paths
 
-# Launch code picks its algorithm by how full the card would be, so both are tried.
-PROCESSORS = (132, 1)
+# Launch code picks its algorithm by how full the GPU would be, so both are tried.
+SM_COUNTS = (132, 1)
 # A few sums can all cancel by chance, and then their relative error says nothing.
 FEW, DRAWS = 64, 8
-TOO_LARGE = "too large for this card, where it is never chosen"
+TOO_LARGE = "too large for this GPU, where it is never chosen"
 
 
 def trials(subject: Subject) -> Iterator[tuple[Case, Any]]:
     """The job's cases, then the cheapest that reach what those left out."""
     job, family = subject.job, subject.source.spec
-    cards = [subject.card_here(it) for it in PROCESSORS]
+    gpus = [subject.gpu_here(it) for it in SM_COUNTS]
     seen: set[tuple[Any, ...]] = set()
     cases = job.cases()
     for index, case in enumerate(cases, job.shard or 0):
-        card = cards[index // 2 % 2]
-        seen |= paths(subject.planner(case)(card).launches)
-        yield case, card
+        gpu = gpus[index // 2 % 2]
+        seen |= paths(subject.planner(case)(gpu).launches)
+        yield case, gpu
     if job.shard:
         return
 
@@ -37,10 +37,10 @@ def trials(subject: Subject) -> Iterator[tuple[Case, Any]]:
 
     for case in sorted(size_cases(family, subject.assumptions, cases[0]), key=cost):
         plan = subject.planner(case)
-        for card in cards:
-            if new := paths(plan(card).launches) - seen:
+        for gpu in gpus:
+            if new := paths(plan(gpu).launches) - seen:
                 seen |= new
-                yield case, card
+                yield case, gpu
 
 
 def hard_trials(subject: Subject) -> Iterator[tuple[Case, Any]]:
@@ -52,19 +52,19 @@ def hard_trials(subject: Subject) -> Iterator[tuple[Case, Any]]:
         if job.shard is None or job.shard % len(names) == index:
             family, base = subject.source.spec, job.cases()[0]
             case = hard_case(family, subject.assumptions, base, name, sizes)
-            yield case, subject.card_here(PROCESSORS[index % 2])
+            yield case, subject.gpu_here(SM_COUNTS[index % 2])
 
 
 def check_values(subject: Subject, report: Report) -> None:
-    for case, card in (*trials(subject), *hard_trials(subject)):
-        run_case(subject, subject.assumptions, case, card, report, forced=True)
+    for case, gpu in (*trials(subject), *hard_trials(subject)):
+        run_case(subject, subject.assumptions, case, gpu, report, forced=True)
 
 
 def run_case(
     subject: Subject,
     assumptions: Assumptions,
     case: Case,
-    card: Any,
+    gpu: Any,
     report: Report,
     forced: bool,
 ) -> None:
@@ -73,7 +73,7 @@ def run_case(
     trial = Trial(subject.package, subject.source, assumptions, case, subject.device)
     name = subject.variant.name
     try:
-        outcome = trial.run(name if forced else None, card)
+        outcome = trial.run(name if forced else None, gpu)
     except Exception as problem:
         if "CUDA error" in str(problem):
             raise  # this process's context is gone
@@ -83,7 +83,7 @@ def run_case(
             report.problems.append(f"{where}: {root_cause(problem)}")
         return
     report.calls += 1
-    ran, wanted = outcome.runner.ran, subject.tuned.get(card.architecture, name)
+    ran, wanted = outcome.runner.ran, subject.tuned.get(gpu.architecture, name)
     if forced and ran == name != wanted and subject.is_foreign:
         report.notes.append(TOO_LARGE)
     elif (ran == wanted) != forced:
@@ -94,7 +94,7 @@ def run_case(
         report.notes.append("on a sample of its programs, first and last included")
     errors = trial.errors(outcome)
     if any(error > allowed for error, allowed in errors.values()):
-        first, errors = errors, settled_errors(trial, outcome)
+        first, errors = errors, resampled_errors(trial, outcome)
         if errors != first:
             report.notes.append(
                 f"a result of few numbers was measured on up to {DRAWS} inputs"
@@ -107,7 +107,7 @@ def run_case(
             )
 
 
-def settled_errors(trial: Trial, outcome: Outcome) -> dict[str, tuple[float, float]]:
+def resampled_errors(trial: Trial, outcome: Outcome) -> dict[str, tuple[float, float]]:
     """`trial.errors`, on more inputs for a result of few numbers that is over its limit."""
     errors = trial.errors(outcome)
     few = [

@@ -81,7 +81,7 @@ def _by_offsets(
 
 
 def _runs(labels: Tensor, real: Tensor) -> Tensor:
-    """Offsets by which each stretch of padding is a sequence too."""
+    """Offsets by which each run of padding is a sequence too."""
     found, lengths = labels.flatten().unique_consecutive(return_counts=True)
     offsets = torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
     sequences = found[real.flatten()[offsets[:-1]]]

@@ -10,7 +10,7 @@ from transformers import DynamicLayer
 from .attention import kept_apart
 from .bounds import KEYWORD, can_wait
 from .caches import bounds_with, given_cache, was_reset
-from .relaying import by_keyword
+from .passing import by_keyword
 
 
 def methods(stock: Any) -> dict[str, Any]:

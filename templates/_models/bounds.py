@@ -10,7 +10,7 @@ from .._shared.private_torch import assert_on_device, size_from_data
 from .._shared.pytorch.library import namespace
 from .starts import further_starts, given_offsets, real_tokens
 
-KEYWORD = "kernfit_bounds"  # by which a model hands them to its layers
+KEYWORD = "kernfit_bounds"  # the keyword that carries the bounds to the layers
 
 
 class Bounds(NamedTuple):
@@ -78,7 +78,7 @@ def can_wait(x: Tensor) -> bool:
 
 
 def _is_captured(x: Tensor) -> bool:
-    """By a CUDA graph that is not a compiler's."""
+    """Whether a CUDA graph is being captured outside `torch.compile`."""
     if torch.compiler.is_compiling():
         return False
     return x.is_cuda and torch.cuda.is_current_stream_capturing()
@@ -106,7 +106,7 @@ def _refuse(reason: str | None) -> None:
 
 
 def _counted(real: Tensor | None, starts: Tensor | None) -> tuple[int | None, int]:
-    """In one wait. A decoding step has no `starts`."""
+    """Count on the host, with one synchronization. A decoding step has no `starts`."""
     if starts is None:
         return None if real is None else int(real.sum()), 0
     if real is None:
@@ -122,7 +122,7 @@ def _joined(
     further: int | None,
     tokens: int | None,
 ) -> Bounds:
-    """Each row opens a sequence, though it be empty, so that it keeps its row of a cache."""
+    """Every row starts a sequence, even an empty one, so that it keeps its row of a cache."""
     rows, length = x.shape[:2]
     labels = torch.arange(rows, device=x.device)[:, None].expand(rows, length).flatten()
     if starts is not None:

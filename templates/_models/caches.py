@@ -20,7 +20,7 @@ RECORDED = (
 
 
 def given_cache(keywords: Mapping[str, Any]) -> Any:
-    """By any name that a release has for it."""
+    """The cache among a call's arguments, under any name that a release uses."""
     for name in ("cache", "past_key_values", "cache_params"):
         if (cache := keywords.get(name)) is not None:
             return cache
@@ -30,7 +30,7 @@ def given_cache(keywords: Mapping[str, Any]) -> Any:
 def bounds_with(
     parts: Sequence[Any], x: Tensor, mask: Tensor | None, keywords: Mapping[str, Any]
 ) -> Bounds:
-    """Those that suit these recurrent layers of a cache, or of none."""
+    """A call's bounds, given these recurrent layers of its cache, if it has one."""
     started = any(it.has_previous_state[0] for it in parts)
     records = any(it.record_past for it in parts[:1])
     bounds = find_bounds(x, mask, keywords, CONTINUED if started else None, not records)
@@ -141,7 +141,7 @@ class Memory:
 
 
 def _first(tensor: Tensor, count: int) -> Tensor:
-    """A slice would have a compiler ask for a length that it cannot know."""
+    """Avoids a slice, for which `torch.compile` would need a data-dependent length."""
     return tensor.index_select(0, torch.arange(count, device=tensor.device))
 
 

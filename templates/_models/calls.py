@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._shared.launch.card import INTERPRETED
+from .._shared.launch.gpu import INTERPRETED
 from .._shared.recurrences import turned
 from ..causal_conv1d.op import causal_conv1d
 from .bounds import KEYWORD, Bounds, pack, unpack

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from .bounds import KEYWORD, find_bounds
-from .relaying import by_keyword
+from .passing import by_keyword
 
 ATTENDS = (
     "a packed batch has several rows or a mask, and FLA's attention layers would not keep "

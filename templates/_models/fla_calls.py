@@ -60,7 +60,7 @@ def forward_of(stock: Any, drop_ins: ModuleType, fused: Fused | None = None) -> 
 
 
 def _unpadded(hidden_states: Tensor, cu_seqlens: Any, *_: Any, **__: Any) -> Any:
-    """That is done already. The second result only says that a mask counts."""
+    """The input is already unpadded. The second result only signals that there is a mask."""
     return hidden_states, True, cu_seqlens
 
 

@@ -19,13 +19,15 @@ from torch import nn
 
 from .._shared.supported import dotted, release
 from .known import BACKBONES, DROPS_BOUNDS, RELEASES, SERVED_BY, STOCK
-from .relaying import relayed
+from .passing import passing_bounds
 
 Model = TypeVar("Model", bound=nn.Module)
 
 _log = logging.getLogger("kernfit")
 _SURROUNDING = BACKBONES.keys() | DROPS_BOUNDS.keys()
-_UNRELAYED = "its forward has been replaced, so packed sequences may see each other"
+_BOUNDS_DROPPED = (
+    "its forward has been replaced, so packed sequences may see each other"
+)
 
 
 class NotUnderstood(Exception):
@@ -51,7 +53,7 @@ def accelerate(model: Model) -> Model:
     for module in filter(_surrounds, _layers(model) if replaced else []):
         stock = _stock(module)
         if _is_patched(module, stock, _known(stock, _SURROUNDING)):
-            left[f"{stock.__name__} ({_UNRELAYED})"] += 1
+            left[f"{stock.__name__} ({_BOUNDS_DROPPED})"] += 1
         else:
             _become(module, _accelerated(stock))
     name, alone = type(model).__name__, f"; left alone {_listed(left)}" * bool(left)
@@ -100,7 +102,7 @@ def _known(cls: type, paths: Container[str] = SERVED_BY) -> type | None:
 
 
 def _is_recurrent(layer: nn.Module, stock: type) -> bool:
-    """An unknown layer is told by its convolution or by its library, to be named."""
+    """Recognizes even an unknown layer, by its convolution or library, so as to warn of it."""
     if _known(stock, BACKBONES):
         return False
     convolves = any(name == "conv1d" for name, _ in layer.named_children())
@@ -108,7 +110,7 @@ def _is_recurrent(layer: nn.Module, stock: type) -> bool:
 
 
 def _surrounds(module: nn.Module) -> bool:
-    """Whether it has yet to be made to find a call's bounds, or to pass them on."""
+    """Whether this module still needs patching, to find a call's bounds or pass them on."""
     known = _known(type(module), _SURROUNDING)
     if known is None or hasattr(type(module), STOCK):
         return False
@@ -143,7 +145,10 @@ def _check(layer: nn.Module, stock: type) -> None:
 
 
 def _is_patched(layer: nn.Module, stock: Any, known: Any) -> bool:
-    """In its class or in itself. Hooks for `device_map` keep the method that they wrap."""
+    """Whether `forward` was replaced, on the class or the instance.
+
+    Hooks for `device_map` keep the method that they wrap.
+    """
     scope = getattr(inspect.unwrap(stock.forward), "__globals__", {})
     own = vars(layer).get("_old_forward", layer.forward)
     return (
@@ -157,7 +162,7 @@ def _accelerated(stock: type) -> type:
     known = _known(stock, SERVED_BY.keys() | DROPS_BOUNDS.keys())
     assert known is not None
     if _path(known) in DROPS_BOUNDS:
-        methods = relayed(stock, DROPS_BOUNDS[_path(known)][0])
+        methods = passing_bounds(stock, DROPS_BOUNDS[_path(known)][0])
     elif _path(known) in BACKBONES:
         methods = _module_for(known).methods(stock)
     else:

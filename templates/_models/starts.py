@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-# The keywords that can pack sequences, in the order in which they count.
+# The keywords that can pack sequences, in order of precedence.
 PACKING = ("cu_seq_lens_q", "cu_seqlens", "seq_idx", "position_ids")
 
 
 def real_tokens(x: Tensor, mask: Tensor | None) -> Tensor | None:
-    """Those of `x` that are not padding. The mask may begin with a cache's tokens."""
+    """The tokens of `x` that are not padding. The mask may begin with a cache's tokens."""
     return None if mask is None else _of_tokens("attention_mask", mask, x).bool()
 
 

@@ -97,7 +97,7 @@ def common_device(operands: Sequence[Operand], tensors: Tensors) -> torch.device
 
 
 def number(name: str, value: object) -> float:
-    if not isinstance(value, (float, Real)):  # the first is quicker to ask
+    if not isinstance(value, (float, Real)):  # the first test is the faster
         raise TypeError(f"{name} is {type(value).__name__}; expected a number")
     return float(value)
 
@@ -109,7 +109,7 @@ def flag(name: str, value: object) -> bool:
 
 
 def refuse(**arguments: object) -> None:
-    """For a peer's arguments that cannot be honoured."""
+    """Raise if another library's argument is given that we cannot honour."""
     for name, value in arguments.items():
         if value is not None:
             raise NotImplementedError(
@@ -129,13 +129,13 @@ def values_first(state_v_first: bool, keywords: dict[str, Any]) -> bool:
 
 
 def refuse_unknown(keywords: dict[str, Any]) -> None:
-    """For what is left of `**kwargs`, where the peer takes no more."""
+    """Raise on leftover `**kwargs`, where the other library would too."""
     if keywords:
         raise TypeError(f"unexpected keyword arguments: {', '.join(sorted(keywords))}")
 
 
 def pass_over(keywords: dict[str, Any]) -> None:
-    """Where the peer ignores the rest, as models hand on their own. None may be a lost option."""
+    """Ignore leftover `**kwargs` as the other library does, unless one would change the result."""
     for name, value in keywords.items():
         if name in MEANINGFUL and value is not False:
             refuse(**{name: value})
@@ -157,7 +157,7 @@ def value_checks(
 
 
 def _values(integers: torch.Tensor) -> list[int]:
-    """This waits for the GPU, which a graph cannot do: there it gives none."""
+    """Read a tensor on the host. That synchronizes, so inside a graph it returns no values."""
     capturing = integers.is_cuda and torch.cuda.is_current_stream_capturing()
     return [] if capturing else integers.tolist()
 

@@ -23,8 +23,8 @@ current_device: Callable[[], int] = getattr(
 current_stream: Callable[[int], int] = getattr(
     torch._C, "_cuda_getCurrentRawStream", _public_stream
 )
-# Takes a shape, strides and a dtype, for the current card, in half of `torch.empty`'s time.
-empty_on_card: Callable[..., torch.Tensor] = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+# Takes a shape, strides and a dtype, for the current GPU, in half of `torch.empty`'s time.
+empty_on_gpu: Callable[..., torch.Tensor] = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 any_autocast: Callable[[], bool] = torch._C._is_any_autocast_enabled
 outside_modes = torch._C._DisableTorchDispatch
 jit_tracing: Callable[[], bool] = torch._C._is_tracing
@@ -60,7 +60,7 @@ def lazily_negated(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def has_hooks(module: torch.nn.Module) -> bool:
-    """Its own or those for all modules, which only a call of it would run."""
+    """Whether calling the module would run hooks, its own or global ones."""
     return any(_hook_tables(module))
 
 
@@ -80,7 +80,7 @@ def _hook_tables(module: torch.nn.Module) -> tuple[dict[int, Any], ...]:
 
 
 def assert_on_device(holds: torch.Tensor, message: str) -> None:
-    """With no wait for the GPU."""
+    """Assert without synchronizing with the GPU."""
     torch._assert_async(holds, message)
 
 

@@ -16,10 +16,10 @@ from triton.runtime._allocation import _allocator
 from triton.runtime.errors import OutOfResources as OutOfResources
 from triton.runtime.jit import mangle_type as mangle_type
 
-from .private_torch import empty_on_card
+from .private_torch import empty_on_gpu
 
 Method = Callable[..., Any]
-# Their places among the arguments of a loaded kernel.
+# Positions among the arguments of a loaded kernel.
 PROGRAMS, STREAM, _SCRATCH = 0, 3, 7
 _RUNTIME = triton.knobs.runtime
 _TURNS = threading.Condition()
@@ -47,7 +47,7 @@ def current_target() -> Any:
     return triton.runtime.driver.active.get_current_target()
 
 
-def processors_and_shared_memory(device: int) -> tuple[int, int]:
+def sms_and_shared_memory(device: int) -> tuple[int, int]:
     properties = triton.runtime.driver.active.utils.get_device_properties(device)
     return properties["multiprocessor_count"], properties["max_shared_mem"]
 
@@ -59,7 +59,7 @@ def tensor_memory(compiled: Any) -> tuple[int, int]:
 
 
 def parameters(kernel: Any) -> list[tuple[bool, bool, bool]]:
-    """For each: is it constexpr, does Triton note a 1, and does it note multiples?"""
+    """For each parameter: is it constexpr, specialized on 1, specialized on divisibility?"""
     return [
         (
             it.is_constexpr,
@@ -127,7 +127,7 @@ def load(compiled: Any, programs: int) -> tuple[Method, Method, list[Any]]:
     if isinstance(run, functools.partial):
         # Triton refuses too many threads once, then leaves a launcher that raises.
         raise TooManyThreads(
-            f"{compiled.name} needs more threads than the card gives it"
+            f"{compiled.name} needs more threads than the GPU gives it"
         )
     scratch = getattr(compiled.metadata, "global_scratch_size", 0)
     if _OLDEST and hasattr(run, "launch_pdl") and not run.profile_scratch_size:
@@ -166,14 +166,15 @@ def _with_scratch(launch: Method, *args: Any, **options: Any) -> None:
 
 
 def _allocate(size: int, *_: Any) -> torch.Tensor:
-    return empty_on_card((size,), (1,), torch.uint8)
+    return empty_on_gpu((size,), (1,), torch.uint8)
 
 
 class TooManyThreads(Exception):
     pass
 
 
-# The interpreter's seams, by role. They are text, as only its own mode may import it.
+# The interpreter's names that we patch, by role. They are strings, so that the interpreter
+# is imported only under TRITON_INTERPRET=1.
 _INTERPRETER = "triton.runtime.interpreter:"
 _BUILDER = _INTERPRETER + "InterpreterBuilder."
 SEAMS = {

@@ -22,7 +22,7 @@ class Operand(NamedTuple):
 
     @property
     def label(self) -> str:
-        """Its name for the caller."""
+        """The name that error messages use for it."""
         return self.alias or self.name
 
 

@@ -79,14 +79,14 @@ def adding_channels(place: int) -> Callable[..., Any]:
 
 
 def turned(state: Any, wanted: object = True) -> Any:
-    """Between a state and a peer's that has the values' dimension first."""
+    """Convert between our state layout and one that has V before K."""
     return (
         state.mT if wanted and isinstance(state, Tensor) and state.ndim == 4 else state
     )
 
 
 def constant(tensor: Any) -> Any:
-    """The peers' updates have no gradients, and do not mind if one is wanted."""
+    """Detach it: other libraries' updates have no gradients, and raise no error."""
     return tensor.detach() if getattr(tensor, "requires_grad", False) else tensor
 
 

@@ -15,7 +15,7 @@ from .reading import Tensors as Tensors
 from .reading import dtype_name as dtype_name
 from .reading import either as either
 
-# 32-bit variants also add a tile or a stretch to a size, hence the second limit.
+# 32-bit variants also add a tile or a segment to a size, hence the second limit.
 MAX_OFFSET, MAX_SIZE = 2**31 - 1, 2**30
 
 
@@ -48,7 +48,7 @@ class Signature(Declaration):
     independent: Sequence[Sequence[str]] = ()  # sizes that are cut together
 
     def places(self, names: Sequence[str]) -> list[int]:
-        """Where these are among the inputs."""
+        """The positions of these names among the inputs."""
         return [index for index, it in enumerate(self.inputs) if it.name in names]
 
     def stateful(self) -> list[int]:
@@ -102,7 +102,7 @@ class Signature(Declaration):
                     facts[fact] = stride
                     last += (size - 1) * stride
             reaches.append(last)
-        # Not by `max`, as a trace would then fork wherever one overtakes another.
+        # `max` would make a trace fork whenever a different value becomes the largest.
         far = any(it > MAX_OFFSET for it in reaches)
         large = any(facts.get(it, 0) > MAX_SIZE for it in self._sizes)
         facts["index_bits"] = 64 if far or large else 32

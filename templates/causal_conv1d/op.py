@@ -6,7 +6,7 @@ from torch import Tensor
 
 from .._shared.checks import flag
 from .._shared.operation import Operation, autocast
-from .._shared.pytorch.relay import check_parallel, entering, own_start
+from .._shared.pytorch.context_parallel import check_parallel, entering, own_start
 from .._shared.recurrences import pool_size
 from .._shared.signature import Arguments
 
@@ -37,7 +37,7 @@ def causal_conv1d(
     `state` is read like `initial_state`, and then overwritten. With `slots` it is a pool,
     of which sequence `i` uses row `slots[i]`; a slot outside it is padding.
 
-    With `process_group`, its ranks hold a sequence's stretches in order.
+    With `process_group`, its ranks hold a sequence's segments in order.
     """
     x, residual = autocast(x, residual)
     if process_group is not None:
@@ -54,7 +54,7 @@ def causal_conv1d(
 def _entering(
     x: Tensor, weight: Tensor, initial: Any, cu_seqlens: Tensor | None, group: Any
 ) -> Tensor:
-    """A stretch shorter than the state only shifts it: the map is what becomes of an identity."""
+    """A segment shorter than the state only shifts it: its transition is found by shifting an identity."""
 
     def final_state(x: Tensor, weight: Tensor, initial: Tensor | None) -> Any:
         tensors = x, weight.detach(), None, None, initial, cu_seqlens, None, None, None

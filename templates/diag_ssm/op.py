@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._shared.checks import flag
 from .._shared.operation import Operation
-from .._shared.pytorch.relay import check_parallel, entering, own_start
+from .._shared.pytorch.context_parallel import check_parallel, entering, own_start
 from .._shared.signature import Arguments, Tensors
 
 REAL = (torch.float32, torch.float16, torch.bfloat16)
@@ -35,7 +35,7 @@ def diag_ssm(
     `state` is read like `initial_state`, and then overwritten. With `slots` it is a pool,
     of which sequence `i` uses row `slots[i]`; a slot outside it is padding.
 
-    With `process_group`, its ranks hold a sequence's stretches in order.
+    With `process_group`, its ranks hold a sequence's segments in order.
     """
     if process_group is not None:
         check_parallel(process_group, state=state, slots=slots)

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from .._shared.checks import flag
 from .._shared.operation import Operation, autocast
-from .._shared.pytorch.relay import check_parallel, entering_heads
+from .._shared.pytorch.context_parallel import check_parallel, entering_heads
 from .._shared.recurrences import bound, pool_size, scaled, with_channels
 from .._shared.signature import Arguments
 
@@ -43,7 +43,7 @@ def gated_delta_rule(
     `state` is read like `initial_state`, and then overwritten. With `slots` it is a pool,
     of which sequence `i` uses row `slots[i]`; a slot outside it is padding.
 
-    With `process_group`, its ranks hold a sequence's stretches in order.
+    With `process_group`, its ranks hold a sequence's segments in order.
     """
     if process_group is not None:
         check_parallel(process_group, state=state, slots=slots)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._shared.checks import flag, number
 from .._shared.operation import Operation, autocast
-from .._shared.pytorch.relay import check_parallel, entering, own_start
+from .._shared.pytorch.context_parallel import check_parallel, entering, own_start
 from .._shared.signature import Arguments, Tensors
 
 
@@ -37,7 +37,7 @@ def linear_attention(
     `state` is read like `initial_state`, and then overwritten. With `slots` it is a pool,
     of which sequence `i` uses row `slots[i]`; a slot outside it is padding.
 
-    With `process_group`, its ranks hold a sequence's stretches in order.
+    With `process_group`, its ranks hold a sequence's segments in order.
     """
     s0, z0 = _split(initial_state, normalize)
     if process_group is not None:

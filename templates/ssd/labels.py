@@ -59,7 +59,7 @@ def _numbered_in_group(labels: Tensor, sequences: int, group: Any) -> Tensor:
     parts = [torch.empty_like(own) for _ in range(dist.get_world_size(group))]
     dist.all_gather(parts, own, group)
     whole = torch.cat(parts)
-    # An empty stretch continues the run before it.
+    # An empty segment continues the run before it.
     order = torch.arange(len(whole), device=whole.device)
     whole = whole[order.where(whole != NO_TOKEN, 0).cummax(0).values].clamp(min=PADDING)
     numbers = _numbered(whole, sequences).view(len(parts), -1)

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 from fitting import kernfit
 
-from kernfit.harness.cards import describe_card
+from kernfit.harness.gpus import describe_gpu
 from kernfit.harness.workers import Crash
 from kernfit.tune import candidates, command, tuner
 from kernfit.tune.candidates import Measurement
@@ -23,8 +23,8 @@ cols = {}
 """
 NAME = "bf16_terms2_rows1_cols4096"
 WRONG = Measurement(problem="y has error 1e0")
-CARD = dict(architecture="sm_90", processors=132, card="A card", triton="3.6.0")
-CARD |= dict(cuda_capability=90)
+GPU_INFO = dict(architecture="sm_90", processors=132, card="A GPU", triton="3.6.0")
+GPU_INFO |= dict(cuda_capability=90)
 
 
 class Workers:
@@ -34,7 +34,7 @@ class Workers:
 
     def __init__(self, folder):
         self.folder, self.now, self.timed = folder, 0.0, []
-        self.card, self.precompile = CARD, lambda knobs: ""
+        self.gpu, self.precompile = GPU_INFO, lambda knobs: ""
         self.measure = lambda knobs: Measurement((100,))
 
     def __enter__(self):
@@ -50,8 +50,8 @@ class Workers:
         for job in jobs:
             if self.now >= end:
                 return
-            if function is describe_card:
-                yield job, self.card
+            if function is describe_gpu:
+                yield job, self.gpu
             elif function is candidates.identify:
                 yield job, repr(job.knobs)
             elif function is candidates.precompile:
@@ -105,7 +105,7 @@ def test_the_winner_is_recorded_and_gen_bakes_it_in(workers, capsys):
     record = workers.records[NAME]
     assert len(record.pop("kernels")) == 16 and record.pop("samples")
     assert record == {
-        "card": "A card",
+        "card": "A GPU",
         "triton": "3.6.0",
         "knobs": {"WARPS": 2},
         "microseconds": 80,
@@ -204,6 +204,6 @@ def test_an_interruption_keeps_the_rounds_that_ended(workers):
 
 
 def test_a_gpu_that_cannot_be_used_is_named(workers, capsys):
-    workers.card = Crash("out of memory")
+    workers.gpu = Crash("out of memory")
     assert workers.tune() == 2
     assert "the GPU cannot be used: out of memory" in capsys.readouterr().err

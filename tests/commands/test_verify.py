@@ -64,7 +64,7 @@ FAULTS = {
 
 @pytest.fixture(scope="module")
 def config(tmp_path_factory):
-    """A package of one specialized variant, tuned for one card."""
+    """A package of one specialized variant, tuned for one GPU."""
     path = tmp_path_factory.mktemp("sound") / "kernels.toml"
     path.write_text(CONFIG)
     config = load_config(path)
@@ -238,7 +238,7 @@ def test_a_call_that_is_too_large_for_its_variant_must_fit_another(config, copy)
     assert report.notes == ["too large for gfx942: generic steps in"]
     plant(copy / "mul_sum/generic.py", too_many)
     (problem,) = checked().problems
-    assert "needs 2048 threads; the card has 1024. No variant steps in" in problem
+    assert "needs 2048 threads; the GPU has 1024. No variant steps in" in problem
 
 
 def test_the_command_refuses_a_folder_without_a_package(config, tmp_path):

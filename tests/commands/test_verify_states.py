@@ -16,10 +16,10 @@ KERNELS = """
 @triton.jit
 def add():
     row, col = unravel(tl.program_id(0), n, cols)
-    home = load(slots[row])
-    if (home >= 0) & (home < places):
-        old = load(pool[home, col])
-        store(pool[home, col], old + load(x[row, col]))
+    slot = load(slots[row])
+    if (slot >= 0) & (slot < places):
+        old = load(pool[slot, col])
+        store(pool[slot, col], old + load(x[row, col]))
 
 def launch():
     add[n * cols]()
@@ -29,32 +29,32 @@ def reference(x, pool, slots):
     live = (slots >= 0) & (slots < len(pool))
     pool[slots[live]] += x[live]
 """
-OLD = "old = load(pool[home, col])"
+OLD = "old = load(pool[slot, col])"
 LAST = "old + load(x[row, col]))"
 FAULTS = {
     "wrong contents": (LAST, "old - load(x[row, col]))", "pool has error"),
     "no store": (LAST, f"{LAST[:-1]}, mask=col < 0)", "pool has error"),
     "padding taken for a row": (
-        "    if (home",
-        "    home = tl.where(home < 0, spare, home)\n    if (home",
+        "    if (slot",
+        "    slot = tl.where(slot < 0, spare, slot)\n    if (slot",
         "3 elements changed in pool that the reference leaves alone",
     ),
-    "a slot beyond the pool": ("home < places", "home <= places", "out of bounds"),
+    "a slot beyond the pool": ("slot < places", "slot <= places", "out of bounds"),
     "reads what an earlier program wrote": (
         OLD,
-        f"{OLD} + 0.0 * load(pool[home, 0])",
+        f"{OLD} + 0.0 * load(pool[slot, 0])",
         "load from pool races another program's store",
     ),
     "reads what a later program writes": (
         OLD,
-        f"{OLD} + 0.0 * load(pool[home, tl.minimum(col + 1, cols - 1)])",
+        f"{OLD} + 0.0 * load(pool[slot, tl.minimum(col + 1, cols - 1)])",
         "store to pool races another program's load",
     ),
 }
 # The last row of the pool that no slot names.
-SPARE = """    spare = tl.zeros_like(home)
+SPARE = """    spare = tl.zeros_like(slot)
     for place in range(places):
-        taken = tl.zeros_like(home)
+        taken = tl.zeros_like(slot)
         for other in range(n):
             taken += (load(slots[other]) == place).to(int64)
         spare = tl.where(taken == 0, place, spare)

@@ -1,4 +1,4 @@
-"""A sequence in stretches on several ranks, against the whole sequence in float64."""
+"""A sequence in segments on several ranks, against the whole sequence in float64."""
 
 import functools
 
@@ -66,7 +66,7 @@ def called(source, name, started, *tensors, **keywords):
     return getattr(source, name)(*tensors, **keywords)
 
 
-def in_stretches(edges, packed, started):
+def in_segments(edges, packed, started):
     torch.manual_seed(0)
     rank, count = dist.get_rank(), dist.get_world_size()
     start, end = edges[rank : rank + 2]
@@ -114,9 +114,9 @@ def in_stretches(edges, packed, started):
         ([0, 6, 9, T], True, True),
     ],
 )
-def test_stretches_are_the_whole_sequence(edges, packed, started):
+def test_segments_are_the_whole_sequence(edges, packed, started):
     """One may be empty, or shorter than the convolution's window."""
-    on_ranks(len(edges) - 1, in_stretches, edges, packed, started)
+    on_ranks(len(edges) - 1, in_segments, edges, packed, started)
 
 
 def counting_bytes():

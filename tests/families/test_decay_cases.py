@@ -27,7 +27,7 @@ from torch_calls import operation
 from kernfit import ops
 from kernfit.harness.sampling import mapped, widened
 from kernfit.kernels._shared.dispatch import dispatcher
-from kernfit.kernels._shared.launch import card
+from kernfit.kernels._shared.launch import gpu
 
 BY_CHANNEL = ["gated_delta_rule", "gated_attention"]
 
@@ -101,10 +101,10 @@ def test_a_long_sequence_is_split_and_forgets_nothing(family):
 
 @pytest.mark.parametrize("packed", [False, True])
 @pytest.mark.parametrize("family", ["gated_delta_rule", "ssd", "ssd_mixer"])
-def test_long_keys_on_a_card_with_room_for_whole_chunks(family, packed, monkeypatch):
+def test_long_keys_on_a_gpu_with_room_for_whole_chunks(family, packed, monkeypatch):
     if not GPU:
-        roomy = card.Card("interpreter", 8, 227 * 1024)
-        monkeypatch.setattr(dispatcher, "card_of", lambda _: roomy)
+        roomy = gpu.Gpu("interpreter", 8, 227 * 1024)
+        monkeypatch.setattr(dispatcher, "gpu_of", lambda _: roomy)
         forget(monkeypatch, operation(family).forward)
         forget(monkeypatch, operation(family).backward.dispatcher)
     T = 1100 if GPU else 70

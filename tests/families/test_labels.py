@@ -133,7 +133,7 @@ def test_without_states_any_labels_part_the_scan(labels):
     [(0, 0, 2, 2, 2, -1), (1, 3, 3, 3, 1, 1), (-1, 0, 1, 1, 0, 0), (0, 1) * 5],
 )
 @pytest.mark.parametrize("cuts", [(0, 3), (2, 2), (1, 4), (1, 2)])
-def test_ranks_number_their_stretches_as_the_whole_row(labels, cuts, monkeypatch):
+def test_ranks_number_their_segments_as_the_whole_row(labels, cuts, monkeypatch):
     labels, edges = offsets(*labels), [0, *cuts, len(labels)]
     sent = [offsets(*[0] * 6)] * 3
 

@@ -166,7 +166,7 @@ def test_the_launches_of_a_decoding_step(given, family, flags, launches):
     case = typical_case(
         subject.source.spec, {}, given | flags | dict(in_place=True, remembers=True)
     )
-    plan = subject.planner(case)(subject.card("sm_90", 132, 227 * 1024))
+    plan = subject.planner(case)(subject.gpu("sm_90", 132, 227 * 1024))
     assert len(plan.launches) == launches and (launches > 1 or not plan.workspace)
 
 

@@ -18,7 +18,7 @@ from kernfit.harness.loading import load_package
 from kernfit.harness.trial import Trial
 from kernfit.spec import Input, Knob, Size
 from kernfit.templates._shared.assumptions import MultipleOf, Product
-from kernfit.verify.values import settled_errors
+from kernfit.verify.values import resampled_errors
 
 SOURCES = load_families(BUILT_IN)
 LONG = dict(cols=200, L=200, T=200, N=70, K=70, V=70, inputs=200, outputs=200, rank=40)
@@ -106,7 +106,7 @@ def entries(draw, family, values):
 
 
 def _is_small(knob, value):
-    """The largest tiles take long to compile, and fit no card."""
+    """The largest tiles take long to compile, and fit no GPU."""
     return not isinstance(value, int) or value <= 64 or knob.name == "BLOCK"
 
 
@@ -176,7 +176,7 @@ def test_a_random_variant_matches_the_reference(family, tmp_path_factory, data):
             reject()
         assert outcome.runner.ran == variant.name
         assert not trial.wrong_dtypes(outcome) and not trial.strays(outcome)
-        for name, (error, allowed) in settled_errors(trial, outcome).items():
+        for name, (error, allowed) in resampled_errors(trial, outcome).items():
             assert error <= allowed, name
 
 

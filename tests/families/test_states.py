@@ -122,8 +122,8 @@ def trial_of(family, values, device=DEVICE):
 
 
 def kernels(trial):
-    card = trial.package.runtime("card").Card("sm_90, untuned", 132, 99 * 1024)
-    outcome = trial.run("generic", card)
+    gpu = trial.package.runtime("gpu").Gpu("sm_90, untuned", 132, 99 * 1024)
+    outcome = trial.run("generic", gpu)
     return outcome, [it.kernel.fn.__name__ for it in outcome.runner.plan.launches]
 
 

@@ -50,8 +50,8 @@ def calls(subject):
 def test_some_call_launches_each_kernel(job, monkeypatch):
     subject = Subject(job)
     # Calls are only planned, so they may have Hopper's own kernels. What a plan knows of a
-    # card is cached, so this one is like no other test's.
-    monkeypatch.setattr(subject.package.runtime("card"), "INTERPRETED", False)
+    # GPU is cached, so this one is like no other test's.
+    monkeypatch.setattr(subject.package.runtime("gpu"), "INTERPRETED", False)
     module = subject.tuned.get(job.architecture, subject.variant.name)
     launch = functions(job.out / job.family / f"{module}.py")["launch"]
     left = {
@@ -62,7 +62,7 @@ def test_some_call_launches_each_kernel(job, monkeypatch):
     assert left
     for case in calls(subject):
         try:
-            plan = subject.planner(case)(subject.card("sm_90", 132, 226 * 1024))
+            plan = subject.planner(case)(subject.gpu("sm_90", 132, 226 * 1024))
         except (RuntimeError, TypeError, ValueError):  # too large, even on `meta`
             continue
         left -= {it.kernel.fn.__name__ for it in plan.launches}

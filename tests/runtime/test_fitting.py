@@ -66,7 +66,7 @@ def test_stages_are_given_up_for_each_limit(need, most, unit):
         return fitted(SimpleNamespace(options={}), build, 2**16)
 
     assert fitted_with({3: most + 1, 2: most}).stages == 2
-    with pytest.raises(DoesNotFit, match=rf"sweep needs \d+ {unit}; the card has"):
+    with pytest.raises(DoesNotFit, match=rf"sweep needs \d+ {unit}; the GPU has"):
         fitted_with(dict.fromkeys((1, 2, 3), most + 1))
 
 
@@ -104,14 +104,14 @@ for target, kernel, kind, N, options in [
 
 @pytest.mark.host
 @pytest.mark.compiles
-def test_real_kernels_that_a_card_would_refuse(tmp_path):
+def test_real_kernels_that_a_gpu_would_refuse(tmp_path):
     (tmp_path / "refused.py").write_text(REFUSED)
     lines = python("refused.py", cwd=tmp_path, TRITON_INTERPRET="0").splitlines()
     assert [re.sub(r"needs \d+", "needs", it) for it in lines] == [
-        "share needs registers; the card has 65536",
+        "share needs registers; the GPU has 65536",
         "None",
-        "share needs threads; the card has 1024",
-        "products needs columns of tensor memory; the card has 512",
+        "share needs threads; the GPU has 1024",
+        "products needs columns of tensor memory; the GPU has 512",
         "None",
     ]
 
@@ -124,13 +124,13 @@ def test_a_shared_step_compiles_with_only_its_first_axis_dealt_out():
 import itertools, re, torch
 from kernfit import ops
 from kernfit.kernels._shared.dispatch.explain import call_of
-from kernfit.kernels._shared.launch import card, compiler
+from kernfit.kernels._shared.launch import gpu, compiler
 from kernfit.kernels._shared.private_triton import GPUTarget
 
 def empty(*shape, dtype=torch.bfloat16):
     return torch.empty(shape, dtype=dtype, device="meta")
 
-h100, dtypes = card.Card("sm_90", 132, 227 * 1024), (torch.bfloat16, torch.float32)
+h100, dtypes = gpu.Gpu("sm_90", 132, 227 * 1024), (torch.bfloat16, torch.float32)
 for H, decays, pooled, dtype in itertools.product((8, 16), ((), (128,)), (0, 1), dtypes):
     D, rows = (2 * H + 16) * 128, 1 + pooled
     dispatcher, call = call_of(

@@ -20,8 +20,8 @@ from triton.runtime.jit import create_function_from_signature
 from kernfit import ops
 from kernfit.kernels._shared import private_triton
 from kernfit.kernels._shared.dispatch.explain import call_of
-from kernfit.kernels._shared.launch.card import Card
 from kernfit.kernels._shared.launch.compiler import identity
+from kernfit.kernels._shared.launch.gpu import Gpu
 from kernfit.kernels._shared.launch.plan import Buffer, Launch
 
 pytestmark = pytest.mark.host
@@ -85,8 +85,8 @@ def test_launches_share_a_kernel_only_where_triton_would(place, fine_grain):
     integers += [-(2**31), -(2**31) - 16]
     others = [None, True, False, 0.5, 16.0, (3, 5), (3, 16)]
     buffers = [
-        Buffer(slot, dtype, aligned)
-        for slot in range(2)
+        Buffer(operand, dtype, aligned)
+        for operand in range(2)
         for dtype in (torch.float16, torch.float32)
         for aligned in (True, False)
     ]
@@ -107,10 +107,10 @@ def test_on_amd_triton_learns_which_tensors_span_less_than_2_gb(
 ):
     x = torch.empty_strided([2, 3, 8], [step, 8, 1], device="meta")
     dispatcher, call = call_of(ops.mul_sum, x, torch.empty(2, 3, 8, device="meta"))
-    card = Card(architecture, 304, 64 * 1024)
-    plan = dispatcher.choose(call, None, lambda plan, _: plan, card).run
-    buffers = {it.slot: it for it in plan.launches[0].args if isinstance(it, Buffer)}
-    assert [buffers[it].narrow for it in range(3)] == [narrow, *[card.is_amd] * 2]
+    gpu = Gpu(architecture, 304, 64 * 1024)
+    plan = dispatcher.choose(call, None, lambda plan, _: plan, gpu).run
+    buffers = {it.operand: it for it in plan.launches[0].args if isinstance(it, Buffer)}
+    assert [buffers[it].narrow for it in range(3)] == [narrow, *[gpu.is_amd] * 2]
 
 
 AMD = """

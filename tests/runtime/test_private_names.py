@@ -72,7 +72,7 @@ def test_a_field_is_there(owner, field):
 
 
 def test_triton_checks_no_other_limit_when_it_loads_a_kernel():
-    """`launch/limits.py` checks these without a card."""
+    """`launch/limits.py` checks these without a GPU."""
     source = inspect.getsource(pkgutil.resolve_name("triton.compiler:CompiledKernel"))
     limits = re.findall(r'OutOfResources\(.*"(.+)"\)', source)
     assert limits == ["shared memory", "tensor memory", "threads"]

@@ -126,7 +126,7 @@ def test_the_switches_still_act(repeat, monkeypatch):
 def test_it_launches_what_its_launcher_does(monkeypatch):
     launched, x = [], torch.zeros(4)
     scope = {"current_device": lambda: 0, "current_stream": lambda _: 77}
-    scope["empty_on_card"] = lambda shape, *_: SimpleNamespace(data_ptr=lambda: shape)
+    scope["empty_on_gpu"] = lambda shape, *_: SimpleNamespace(data_ptr=lambda: shape)
     for name, value in scope.items():
         monkeypatch.setattr(launcher, name, value)
         monkeypatch.setattr(repeats, name, value)

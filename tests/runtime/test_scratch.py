@@ -36,9 +36,9 @@ TWO_PASSES = dict(inputs=40, outputs=24, terms=2, rank=70)
 def planned(family, case):
     """The plan of a call on an H100, and the bytes of its inputs and results."""
     package = load_package(CONFIG.out)
-    card = package.runtime("card").Card("sm_90", 132, 227 * 1024)
+    gpu = package.runtime("gpu").Gpu("sm_90", 132, 227 * 1024)
     trial = Trial(package, SOURCES[family], {}, case, "meta")
-    outcome = trial.run(None, card)
+    outcome = trial.run(None, gpu)
     tensors = [*dict(leaves(trial.arguments)).values(), *outcome.results.values()]
     return outcome.runner.plan, sum(it.numel() * it.element_size() for it in tensors)
 
@@ -178,10 +178,10 @@ def test_slabs_keep_what_a_variant_assumes(assumptions, rows, cut):
     forward = operation("sketched_linear").forward
     arguments = call("sketched_linear", BF16, B=12, **TWO_PASSES)
     seen = forward.inspect(list(arguments.values()), (("split",), False))
-    card = load_package(CONFIG.out).runtime("card").INTERPRETER
-    (launch,) = forward.variants[-1].launchers(forward.package, card.architecture)
+    gpu = load_package(CONFIG.out).runtime("gpu").INTERPRETER
+    (launch,) = forward.variants[-1].launchers(forward.package, gpu.architecture)
     plan = slabs.in_slabs(
-        lambda facts: slabs.Plan(launch, forward.signature, facts, seen.results, card),
+        lambda facts: slabs.Plan(launch, forward.signature, facts, seen.results, gpu),
         seen.facts,
         "rows",
         assumptions,

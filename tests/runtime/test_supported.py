@@ -14,7 +14,7 @@ from generating import kernfit
 
 from kernfit.harness import workers
 from kernfit.kernels._shared import launch
-from kernfit.kernels._shared.launch import card
+from kernfit.kernels._shared.launch import gpu
 
 pytestmark = pytest.mark.host
 
@@ -49,14 +49,14 @@ def test_a_missing_triton_is_named(monkeypatch):
     assert outcome.status == 2 and "need Triton, which is not installed" in outcome.err
 
 
-def test_an_old_card_is_named(monkeypatch):
-    monkeypatch.setattr(card, "INTERPRETED", False)
+def test_an_old_gpu_is_named(monkeypatch):
+    monkeypatch.setattr(gpu, "INTERPRETED", False)
     monkeypatch.setattr(
-        card, "current_target", lambda: SimpleNamespace(backend="cuda", arch=75)
+        gpu, "current_target", lambda: SimpleNamespace(backend="cuda", arch=75)
     )
     monkeypatch.setattr(torch.cuda, "device", mock.MagicMock())
     with pytest.raises(RuntimeError, match="cuda:5 has compute capability 7.5; .* 8.0"):
-        card.card_of(torch.device("cuda", 5))
+        gpu.gpu_of(torch.device("cuda", 5))
 
 
 @pytest.mark.parametrize("value", "1 true TRUE on y Yes 0 no off 2".split() + [""])
@@ -66,11 +66,11 @@ def test_triton_interpret_is_read_as_triton_reads_it(value, monkeypatch):
     assert workers.has_gpu() != triton.knobs.runtime.interpret
 
 
-def test_make_installs_no_cuda_torch_for_an_amd_card(tmp_path):
+def test_make_installs_no_cuda_torch_for_an_amd_gpu(tmp_path):
     scope = runpy.run_path(ROOT / "tools/environment.py")["set_up_extra"].__globals__
     installed = []
     scope |= dict(AMD_DRIVER=tmp_path, ask=lambda *_: None, install=installed.append)
     scope["succeeds"] = lambda *_: False
-    with pytest.raises(SystemExit, match="has an AMD card.*install ROCm's torch"):
+    with pytest.raises(SystemExit, match="has an AMD GPU.*install ROCm's torch"):
         scope["set_up_extra"]("dev")
     assert not installed

@@ -10,15 +10,15 @@ from fitting import examples, kernfit, python
 from kernfit import ops
 from kernfit.kernels._samples import OPERATIONS
 from kernfit.kernels._shared.dispatch.warmup import Warming
-from kernfit.kernels._shared.launch.card import Card
+from kernfit.kernels._shared.launch.gpu import Gpu
 from kernfit.kernels.gated_delta_mixer import table
 
 # Real compilation for an H100 that is not there: only loading and launching are faked.
-FAKE_CARD = f"""
+FAKE_GPU = f"""
 import sys
 sys.path.append({str(ROOT / "tests/support")!r})
-import absent_card
-absent_card.install()
+import absent_gpu
+absent_gpu.install()
 """
 COUNTING = """
 import torch, triton
@@ -61,23 +61,23 @@ def test_calls_of_any_size_find_their_kernels_compiled(tmp_path):
         json.dumps({"format": 1, "variants": record})
     )
     assert kernfit("gen") == 0
-    Path("serve.py").write_text(FAKE_CARD + COUNTING + """
+    Path("serve.py").write_text(FAKE_GPU + COUNTING + """
 from generated._shared.dispatch import steering
-from generated._shared.launch import card, launcher
+from generated._shared.launch import gpu, launcher
 
-gpu = torch.device("cuda", 0)
+device = torch.device("cuda", 0)
 
 def compile_only(plan, device):
-    launcher.Launcher(plan, gpu)
+    launcher.Launcher(plan, device)
     return lambda *_: launcher.allocate(plan, device)
 
-forward = ops.warmup(backward=False, device=gpu)
+forward = ops.warmup(backward=False, device=device)
 assert len(compiled) == forward > 0, compiled
 assert all(it["num_warps"] == 2 for it in compiled), compiled
-both = ops.warmup(device=gpu)
+both = ops.warmup(device=device)
 assert len(compiled) == both > forward, compiled
 
-with steering.steered(steering.Steering(backend=compile_only, card=card.card_of(gpu))):
+with steering.steered(steering.Steering(backend=compile_only, gpu=gpu.gpu_of(device))):
     for batch in (1, 2, 7, 16, 100, 4099):
         x = torch.empty(batch, 2, 200, device="meta", requires_grad=True)
         for other in (x, x.detach()):
@@ -102,10 +102,10 @@ import random, torch
 from generated import ops
 from generated._samples import OPERATIONS
 from generated._shared.dispatch import explain, warmup
-from generated._shared.launch import card, compiler
+from generated._shared.launch import gpu, compiler
 from generated.gated_delta_mixer import table
 
-h100, warm, chance = card.Card("sm_90", 132, 227 * 1024), set(), random.Random(0)
+h100, warm, chance = gpu.Gpu("sm_90", 132, 227 * 1024), set(), random.Random(0)
 for variant in table.VARIANTS:
     if variant.assumptions.get("index_bits") == 32:
         it = warmup.Warming(table, variant, OPERATIONS[table.NAME], h100)
@@ -140,7 +140,7 @@ def test_a_call_that_would_be_refused_is_not_planned(good, bad):
         for it in table.VARIANTS
         if assumed.items() <= it.assumptions.items() and "H" not in it.assumptions
     )
-    warming = Warming(table, variant, OPERATIONS[table.NAME], Card("sm_90", 132, 2**17))
+    warming = Warming(table, variant, OPERATIONS[table.NAME], Gpu("sm_90", 132, 2**17))
     call = warming._starts(warming._options())[0] | {"H": 1, "saving": False}
     assert list(warming._calls([call | good]))
     assert not list(warming._calls([call | bad]))

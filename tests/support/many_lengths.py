@@ -27,7 +27,7 @@ ADDRESSES = [(1 + it) << 48 for it in range(64)]
 def install(package):
     dispatch, launcher = package.runtime("dispatcher"), package.runtime("launcher")
     Buffer, identity = package.runtime("plan").Buffer, launcher.identity
-    h100 = package.runtime("card").Card("sm_90", 132, 227 * 1024)
+    h100 = package.runtime("gpu").Gpu("sm_90", 132, 227 * 1024)
     launched, counts = [], collections.defaultdict(lambda: [0, 0])
 
     def load(launch, _):
@@ -36,7 +36,7 @@ def install(package):
 
     def expected(launch):
         args = [
-            ADDRESSES[it.slot] + it.offset if type(it) is Buffer else it
+            ADDRESSES[it.operand] + it.offset if type(it) is Buffer else it
             for it in launch.args
         ]
         return launch.programs, 1, 1, STREAM, identity(launch), *args
@@ -69,10 +69,10 @@ def install(package):
     dispatched, Dispatcher.__call__ = Dispatcher.__call__, checked
     decided, Dispatcher._decide = Dispatcher._decide, decide
     replayed, launcher.Launcher.replay = launcher.Launcher.replay, replay
-    dispatch.card_of, dispatch.common_device = lambda _: h100, lambda *_: GPU
+    dispatch.gpu_of, dispatch.common_device = lambda _: h100, lambda *_: GPU
     launcher._load, launcher.load_ahead = load, lambda *_: None
     launcher.current_device, launcher.current_stream = lambda: 0, lambda _: STREAM
-    launcher.empty_on_card = lambda shape, _, dtype: torch.empty(
+    launcher.empty_on_gpu = lambda shape, _, dtype: torch.empty(
         shape, dtype=dtype, device="meta"
     )
     torch.cuda.device = contextlib.nullcontext

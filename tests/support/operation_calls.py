@@ -250,7 +250,7 @@ def poisoned_allocations():
 
     torch.use_deterministic_algorithms(True, warn_only=True)
     try:
-        with warnings.catch_warnings(), patch.object(launcher, "empty_on_card", slowly):
+        with warnings.catch_warnings(), patch.object(launcher, "empty_on_gpu", slowly):
             warnings.filterwarnings("ignore", ".*[Dd]eterministic")
             yield
     finally:

@@ -32,7 +32,7 @@ int cuLaunchKernel(void *function, unsigned x, unsigned y, unsigned z, unsigned 
 int cuCtxGetCurrent(uintptr_t *context) { *context = 1; return 0; }
 int cuModuleGetFunction(uintptr_t *function) { *function = ++loaded; return 0; }
 int cuPointerGetAttribute(uint64_t *value, int name, uint64_t pointer) { *value = pointer; return 0; }
-/* 16 is the count of processors, 0 the most threads, and the others may as well be large. */
+/* 16 is the count of SMs, 0 the most threads, and the others may as well be large. */
 int cuDeviceGetAttribute(int *value, int name) { *value = name == 16 ? 132 : 232448; return 0; }
 int cuFuncGetAttribute(int *value, int name) { *value = name ? 0 : 1024; return 0; }
 """
@@ -143,7 +143,7 @@ def compare(recorder, config, family, given):
     def real(arg):
         if not isinstance(arg, package.runtime("plan").Buffer):
             return arg
-        address = pointers[arg.slot] + arg.offset
+        address = pointers[arg.operand] + arg.offset
         return SimpleNamespace(dtype=arg.dtype, data_ptr=lambda: address)
 
     for launch, step in zip(launcher.plan.launches, list(launcher.steps), strict=True):

@@ -13,7 +13,7 @@ import torch
 
 from ..assumptions import Facts, broken, complaint
 from ..checks import check_states, common_device, value_checks
-from ..launch.card import INTERPRETED, Card, card_of
+from ..launch.gpu import INTERPRETED, Gpu, gpu_of
 from ..launch.launcher import Launcher, Results
 from ..launch.plan import DoesNotFit, Plan
 from ..signature import Arguments, Result, Signature, Tensors
@@ -105,7 +105,7 @@ class Dispatcher:
             if steering.backend is not None:
                 tensors = self.readable(tensors)
                 call = self.inspect(tensors, options)
-                run = self.choose(call, forced, steering.backend, steering.card).run
+                run = self.choose(call, forced, steering.backend, steering.gpu).run
                 return run(tensors, fingerprint(tensors, None)[1]), call.facts
         if (found := found or self.find(tensors, options, forced)) is None:
             given, tensors = tensors, self.readable(tensors)
@@ -154,17 +154,17 @@ class Dispatcher:
         call: Call,
         forced: str | None,
         backend: Any = None,
-        card: Card | None = None,
+        gpu: Gpu | None = None,
     ) -> Decision:
-        """The best variant that fits the call's card, ready to run."""
-        card, problem = card or card_of(call.device), None
+        """The best variant that fits the call's GPU, ready to run."""
+        gpu, problem = gpu or gpu_of(call.device), None
         backend = backend or (Interpreted if INTERPRETED else Launcher)
         for variant in self._eligible(call, forced):
             if variant.generic and not forced:
                 self._refuse_if_strict(call)
-            for launch in variant.launchers(self.package, card.architecture):
+            for launch in variant.launchers(self.package, gpu.architecture):
                 plan_for = functools.partial(
-                    Plan, launch, self.signature, results=call.results, card=card
+                    Plan, launch, self.signature, results=call.results, gpu=gpu
                 )
                 try:
                     plan = in_slabs(
@@ -173,7 +173,7 @@ class Dispatcher:
                     return Decision(call, variant, backend(plan, call.device))
                 except DoesNotFit as unfit:
                     problem = unfit
-        raise DoesNotFit(f"{self.name} does not fit this card: {problem}")
+        raise DoesNotFit(f"{self.name} does not fit this GPU: {problem}")
 
     def explain(self, call: Call) -> Explanation:
         """On a GPU this compiles, as only that tells whether a variant fits."""

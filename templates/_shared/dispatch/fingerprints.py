@@ -17,7 +17,7 @@ MOST_ALIKE = 4  # calls with one outline
 
 Check = Callable[..., bool]
 Fingerprint = tuple[Hashable, tuple[int, ...]]  # the sizes and strides stand apart
-Key = frozenset[Fingerprint]  # of one, as a set keeps its hash
+Key = frozenset[Fingerprint]  # with one element; a frozenset caches its hash
 
 
 def fingerprint(tensors: Any, extra: Hashable) -> tuple[Fingerprint, list[int]]:
@@ -84,7 +84,7 @@ class Fingerprints:
                 raise TypeError(
                     f"a {type(it).__name__} has no memory of its own; expected a plain tensor"
                 )
-        if outline not in self._seen:  # many never come again, so a guard can wait
+        if outline not in self._seen:  # many never recur, so make no guard yet
             if len(self._seen) >= MOST_OUTLINES:
                 self._seen.clear()
             self._seen[outline] = ()

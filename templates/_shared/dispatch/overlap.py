@@ -26,7 +26,7 @@ def layout_of(tensor: Any) -> Layout:
 
 
 def spans_of(signature: Signature, tensors: Tensors) -> Spans | None:
-    """Of the tensors that have elements. None for a call without a state."""
+    """The byte spans of the non-empty tensors. None for a call without a state."""
     states = signature.places(signature.states)
     if all(tensors[it] is None for it in states):
         return None
@@ -101,7 +101,7 @@ def _merged(steps: list[tuple[int, int]]) -> list[tuple[int, int]]:
 
 
 def _reaches(steps: list[tuple[int, int]], target: int) -> bool:
-    """Whether some of these steps add up to it."""
+    """Whether some combination of these steps adds up to the distance."""
     if not steps:
         return target == 0
     if target % gcd(*(stride for stride, _ in steps)):

@@ -11,7 +11,7 @@ from ..launch.launcher import Launcher, Results
 from ..private_torch import (
     current_device,
     current_stream,
-    empty_on_card,
+    empty_on_gpu,
     increment_versions,
 )
 from ..private_triton import STREAM, profiled
@@ -38,7 +38,7 @@ class Alike:
 def note_miss(
     dispatcher: Dispatcher, key: Hashable, tensors: Tensors, options: Any
 ) -> None:
-    """Of a valid call that took the long way. What cannot be made is tried ever more rarely."""
+    """Count a valid call that missed the fast path. Failures to build one back off."""
     if (alike := dispatcher.repeats.get(key)) is None:
         if len(dispatcher.repeats) >= MOST_KEYS:
             dispatcher.repeats.clear()
@@ -89,7 +89,7 @@ def _repeat(
 
 
 def _overlaps(spans: Spans, tensors: Tensors, name: Name) -> Iterator[str]:
-    """Leaves a call whose state shares memory to the long way, which says so."""
+    """Lines that send a call with an overlapping state to the slow path, which raises."""
     states, others = spans[0], dict(spans[1])
     for state, length in states:
         del others[state]
@@ -102,21 +102,23 @@ def _overlaps(spans: Spans, tensors: Tensors, name: Name) -> Iterator[str]:
 
 
 def _launches(it: Launcher, count: int, name: Name) -> Iterator[str]:
-    """What a call of it does, given the addresses of `count` tensors."""
+    """Lines that allocate and launch, given the addresses of `count` tensors."""
     device = name(it.index)
     yield f"if {name(current_device)}() != {device}: return"
     yield f"if {name(profiled)}(): return"
     made = []
-    for slot, layout in enumerate(it.layouts, count):
-        made.append(f"t{slot}" if layout else "None")
+    for operand, layout in enumerate(it.layouts, count):
+        made.append(f"t{operand}" if layout else "None")
         if layout:
-            yield f"t{slot} = {name(empty_on_card)}(*{name(layout)})"
-            yield f"p{slot} = t{slot}.data_ptr()"
+            yield f"t{operand} = {name(empty_on_gpu)}(*{name(layout)})"
+            yield f"p{operand} = t{operand}.data_ptr()"
     yield f"stream = {name(current_stream)}({device})"
     for run, _, template, addresses in it.steps:
         known = {STREAM: "stream"}
-        for position, slot, offset in addresses:
-            known[position] = f"p{slot} + {name(offset)}" if offset else f"p{slot}"
+        for position, operand, offset in addresses:
+            known[position] = (
+                f"p{operand} + {name(offset)}" if offset else f"p{operand}"
+            )
         args = (known.get(at) or name(arg) for at, arg in enumerate(template))
         yield f"{name(run)}({', '.join(args)})"
     yield f"made = [{', '.join(made[:-1])}]"  # the last is the workspace

@@ -71,7 +71,7 @@ def _is_open(size: str, assumptions: Mapping[str, Assumption]) -> bool:
 
 
 def _steps(signature: Signature, facts: Facts, size: str) -> list[int]:
-    """For each slot, the bytes from one index of `size` to the next."""
+    """For each operand, the bytes from one index of `size` to the next."""
     # A derived size may be this one under another name.
     larger = _resized(signature, facts, size, facts[size] + 1)
     alike = [
@@ -107,4 +107,4 @@ def _footprint(plan: Plan, facts: Facts) -> int:
 def _moved(arg: Any, start: int, steps: list[int]) -> Any:
     if not isinstance(arg, Buffer):
         return arg
-    return replace(arg, offset=arg.offset + start * steps[arg.slot])
+    return replace(arg, offset=arg.offset + start * steps[arg.operand])

@@ -6,7 +6,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ..launch.card import Card
+from ..launch.gpu import Gpu
 
 
 @dataclass(frozen=True)
@@ -15,13 +15,13 @@ class Steering:
 
     `intercept(dispatcher, tensors, options)` is called in place of dispatch, and returns
     the results. `backend(plan, device)` replaces the launcher, for plans made as if on
-    `card`; those are not cached.
+    `gpu`; those are not cached.
     """
 
     forced: Mapping[str, str] = field(default_factory=dict)
     intercept: Callable[..., Any] | None = None
     backend: Callable[..., Any] | None = None
-    card: Card | None = None
+    gpu: Gpu | None = None
 
 
 STEERING: ContextVar[Steering | None] = ContextVar("steering", default=None)

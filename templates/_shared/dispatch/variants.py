@@ -24,7 +24,7 @@ class Variant:
     tuned: Mapping[str, str] = field(default_factory=dict)
 
     def launchers(self, package: str, architecture: str) -> list[Callable[..., None]]:
-        """The launch functions to try on a card, best first."""
+        """The launch functions to try on a GPU, best first."""
         modules = [self.tuned.get(architecture, self.name), self.name]
         return [
             importlib.import_module(f"{package}.{module}").launch
@@ -74,5 +74,5 @@ def explanation(
             misses[variant.name] = [
                 complaint(fact, variant.assumptions[fact], facts)
                 for fact in broken(variant.assumptions, facts)
-            ] or ["its guards hold, but it does not fit this card"]
+            ] or ["its guards hold, but it does not fit this GPU"]
     return Explanation(operation, chosen.name, not chosen.generic, misses)

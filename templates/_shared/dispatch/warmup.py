@@ -13,16 +13,16 @@ import torch
 
 from ..arithmetic import cdiv
 from ..assumptions import AtMost, MultipleOf, Product, broken
-from ..launch.card import INTERPRETED, Card, card_of
 from ..launch.compiler import identity
+from ..launch.gpu import INTERPRETED, Gpu, gpu_of
 from ..launch.launcher import Launcher
 from ..launch.plan import DoesNotFit, Plan
 from ..launch.threads import compiler_pool, make_shareable
 from ..signature import MAX_OFFSET, Arguments, Signature
 from .variants import Variant, candidates
 
-# Kernels are compiled apart for 1 and for multiples of 4, 8 and 16, and launch code
-# changes course at thresholds, so each octave has odd sizes and round ones.
+# Kernels are compiled separately for 1 and for multiples of 4, 8 and 16, and launch code
+# switches at thresholds, so each power of two gets odd sizes and round ones.
 SIZES = sorted(
     {n for k in range(18) for n in (2**k, 2**k + 1, 3 * 2**k)} | {260, 264, 4100, 4104}
 )
@@ -65,11 +65,11 @@ class Warming:
     """The kernels that calls of one variant can need. It takes no tensor to plan a call."""
 
     def __init__(
-        self, table: Any, variant: Variant, extras: Mapping[str, Any], card: Card
+        self, table: Any, variant: Variant, extras: Mapping[str, Any], gpu: Gpu
     ) -> None:
         self.signature: Signature = table.SIGNATURE
-        self.table, self.variant, self.extras, self.card = table, variant, extras, card
-        self.launchers = variant.launchers(table.__package__, card.architecture)
+        self.table, self.variant, self.extras, self.gpu = table, variant, extras, gpu
+        self.launchers = variant.launchers(table.__package__, gpu.architecture)
 
     def plans(self, launch: Callable[..., None]) -> list[Plan]:
         """A plan of one launch for each distinct compilation, the likeliest first."""
@@ -89,7 +89,7 @@ class Warming:
     ) -> None:
         results = self.signature.results(facts, Arguments([]))
         try:
-            plan = Plan(launch, self.signature, facts, results, self.card)
+            plan = Plan(launch, self.signature, facts, results, self.gpu)
         except (DoesNotFit, ValueError):
             return
         steps = {identity(it): it for it in plan.launches}
@@ -236,7 +236,7 @@ def warm_up(
     for name in filter(wanted.__contains__, operations):
         table = importlib.import_module(f".{name}.table", package)
         waiting += [
-            Warming(table, it, operations[name], card_of(device))
+            Warming(table, it, operations[name], gpu_of(device))
             for it in table.VARIANTS
             if it.dispatched and not it.generic
         ]

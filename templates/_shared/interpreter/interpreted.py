@@ -29,13 +29,13 @@ class Interpreted:
         return results
 
 
-def resolve(arg: Any, slots: Tensors) -> Any:
+def resolve(arg: Any, operands: Tensors) -> Any:
     """The tensor that a buffer stands for; any other argument as it is."""
     if not isinstance(arg, Buffer):
         return arg
-    tensor = slots[arg.slot]
+    tensor = operands[arg.operand]
     assert tensor is not None
-    if arg.slot == len(slots) - 1:
+    if arg.operand == len(operands) - 1:
         tensor = tensor[arg.offset : arg.offset + arg.nbytes]
     elif arg.offset:
         first = tensor.storage_offset() + arg.offset // tensor.element_size()
@@ -43,7 +43,7 @@ def resolve(arg: Any, slots: Tensors) -> Any:
     return tensor.detach().view(arg.dtype)
 
 
-def interpret(launch: Launch, slots: Tensors) -> None:
-    args = [resolve(arg, slots) for arg in launch.args]
+def interpret(launch: Launch, operands: Tensors) -> None:
+    args = [resolve(arg, operands) for arg in launch.args]
     with LOCK, np.errstate(all="ignore"):  # a GPU does not warn of masked lanes either
         launch.kernel[(launch.programs,)](*args)

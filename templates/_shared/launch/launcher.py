@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..private_torch import current_device, current_stream, empty_on_card
+from ..private_torch import current_device, current_stream, empty_on_gpu
 from ..private_triton import (
     PROGRAMS,
     STREAM,
@@ -17,8 +17,8 @@ from ..private_triton import (
     profiled,
 )
 from ..signature import Result, Tensors
-from .card import card_of
 from .compiler import compile_here, fitted, identity
+from .gpu import gpu_of
 from .plan import Buffer, DoesNotFit, Launch, Plan
 from .threads import load_ahead
 
@@ -27,7 +27,7 @@ Layout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
 Loaded = tuple[Any, Any, list[Any]]
 Step = tuple[Any, Any, list[Any], list[tuple[int, int, int]]]
 
-# By card and identity. For one that does not fit, the reason.
+# By GPU and identity. For one that does not fit, the reason.
 _KERNELS: dict[Hashable, Loaded | str] = {}
 
 
@@ -64,7 +64,7 @@ def _loaded(launch: Launch, plan: Plan, device: torch.device) -> Loaded:
 
 def _load(launch: Launch, device: torch.device) -> Loaded:
     build = functools.partial(compile_here, launch, device.index)
-    compiled = fitted(launch, build, card_of(device).shared_memory)
+    compiled = fitted(launch, build, gpu_of(device).shared_memory)
     try:
         return load(compiled, launch.programs)
     except (OutOfResources, TooManyThreads) as problem:
@@ -74,7 +74,7 @@ def _load(launch: Launch, device: torch.device) -> Loaded:
 def _step(launch: Launch, loaded: Loaded) -> Step:
     run, hooked, head = loaded
     addresses = [
-        (position, arg.slot, arg.offset)
+        (position, arg.operand, arg.offset)
         for position, arg in enumerate(launch.args, len(head))
         if type(arg) is Buffer
     ]
@@ -109,7 +109,7 @@ class Launcher:
                 return self(tensors, pointers)
         made: Results = []
         for layout in self.layouts:
-            tensor = layout and empty_on_card(*layout)
+            tensor = layout and empty_on_gpu(*layout)
             made.append(tensor)
             pointers.append(0 if tensor is None else tensor.data_ptr())
         self.replay(pointers)
@@ -117,14 +117,14 @@ class Launcher:
         return made
 
     def replay(self, pointers: list[int]) -> None:
-        """Launch on the current stream, given the address of each slot."""
+        """Launch on the current stream, given the address of each operand."""
         stream = current_stream(self.index)
         slowly = profiled()
         for run, hooked, template, addresses in self.steps:
             args = template.copy()
             args[STREAM] = stream
-            for position, slot, offset in addresses:
-                args[position] = pointers[slot] + offset
+            for position, operand, offset in addresses:
+                args[position] = pointers[operand] + offset
             if slowly:
                 hooked(args)
             else:

@@ -1,4 +1,4 @@
-"""The limits that Triton checks when it loads a kernel, checked without a card."""
+"""The limits that Triton checks when it loads a kernel, checked without a GPU."""
 
 import re
 import subprocess
@@ -10,12 +10,12 @@ from ..private_triton import cuobjdump, tensor_memory
 
 MOST_THREADS = 1024
 MOST_REGISTERS = 255  # of a thread
-# An NVIDIA processor deals its warps out to four schedulers, each with these registers.
+# An NVIDIA SM divides its warps among four schedulers, each with these registers.
 SCHEDULERS, REGISTERS = 4, 16384
 
 
 def exceeded(compiled: Any, shared_memory: int) -> str | None:
-    """Why a card of the kernel's target would refuse it, if it would."""
+    """Why a GPU of the kernel's target would refuse it, if it would."""
     metadata = compiled.metadata
     threads = metadata.num_warps * metadata.target.warp_size
     for needed, available, unit in (
@@ -25,14 +25,14 @@ def exceeded(compiled: Any, shared_memory: int) -> str | None:
         (_registers(compiled), SCHEDULERS * REGISTERS, "registers"),
     ):
         if needed > available:
-            return f"{compiled.name} needs {needed} {unit}; the card has {available}"
+            return f"{compiled.name} needs {needed} {unit}; the GPU has {available}"
     return None
 
 
 def _registers(compiled: Any) -> int:
     """Those that a program takes, or 0 where they are sure to fit.
 
-    The compilers keep within the card's unless `maxnreg` tells NVIDIA's otherwise.
+    The compilers keep within the GPU's unless `maxnreg` tells NVIDIA's otherwise.
     """
     threads = 32 * SCHEDULERS * cdiv(compiled.metadata.num_warps, SCHEDULERS)
     if (

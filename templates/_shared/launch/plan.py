@@ -11,7 +11,7 @@ import triton.language as tl
 
 from ..assumptions import Facts
 from ..signature import MAX_OFFSET, Operand, Result, Signature
-from .card import Card
+from .gpu import Gpu
 
 # Kernels see a complex number as one 64-bit word.
 TRITON_DTYPES = {
@@ -27,7 +27,7 @@ TORCH_DTYPES[tl.uint64] = torch.uint64
 
 
 class DoesNotFit(RuntimeError):
-    """This variant cannot serve the call on this card; the next one may."""
+    """This variant cannot serve the call on this GPU; the next one may."""
 
 
 # Neither of these is ever changed, but a frozen class is slow to make.
@@ -35,12 +35,12 @@ class DoesNotFit(RuntimeError):
 class Buffer:
     """Stands for a tensor in a plan: an input, a result or a part of the workspace.
 
-    `slot` counts through the inputs, the given tensors, the results, then the workspace.
+    `operand` counts through the inputs, the given tensors, the results, then the workspace.
     `offset` is in bytes from that tensor's start. On AMD a tensor that spans less than 2 GB
     is `narrow`, which lets Triton use buffer loads.
     """
 
-    slot: int
+    operand: int
     dtype: torch.dtype
     aligned: bool = True
     offset: int = 0
@@ -71,12 +71,12 @@ def _span(operand: Operand, values: Facts, facts: Facts) -> int:
 
 
 class _StandIns:
-    """The values that launch code can name, for calls of one operation on one card."""
+    """The values that launch code can name, for calls of one operation on one GPU."""
 
-    def __init__(self, signature: Signature, card: Card) -> None:
+    def __init__(self, signature: Signature, gpu: Gpu) -> None:
         self.operands = [*signature.inputs, *signature.given, *signature.outputs]
-        self.is_amd, self.capability = card.is_amd, card.cuda_capability
-        self.defaults = signature.placeholders() | vars(card)
+        self.is_amd, self.capability = gpu.is_amd, gpu.cuda_capability
+        self.defaults = signature.placeholders() | vars(gpu)
         self.defaults["cuda_capability"] = self.capability
         deciding: list[str] = []
         for name, dims, dtype, when, _ in self.operands:
@@ -90,8 +90,8 @@ class _StandIns:
         key = tuple(map(values.get, self.deciding))
         if key not in self.buffers:
             self.buffers[key] = {
-                it.name: self._buffer(slot, values)
-                for slot, it in enumerate(self.operands)
+                it.name: self._buffer(operand, values)
+                for operand, it in enumerate(self.operands)
             }
         values |= self.buffers[key]
         for it in self.operands if self.is_amd else ():
@@ -100,12 +100,12 @@ class _StandIns:
                 values[it.name] = replace(buffer, narrow=nbytes <= MAX_OFFSET)
         return values
 
-    def _buffer(self, slot: int, values: Facts) -> Buffer | None:
-        name, _, dtype, when, _ = self.operands[slot]
+    def _buffer(self, operand: int, values: Facts) -> Buffer | None:
+        name, _, dtype, when, _ = self.operands[operand]
         if when and not values[when]:
             return None
         element = TORCH_DTYPES[TRITON_DTYPES[values.get(dtype, dtype)]]
-        return Buffer(slot, element, values.get(f"{name}_aligned", True))
+        return Buffer(operand, element, values.get(f"{name}_aligned", True))
 
 
 _stand_ins = functools.cache(_StandIns)
@@ -116,7 +116,7 @@ class Plan:
     """Runs a variant's `launch` function on stand-ins, and keeps what it asks for."""
 
     results: Sequence[Result | None]
-    card: Card
+    gpu: Gpu
     signature: Signature
     module: str
     launches: list[Launch]
@@ -129,13 +129,13 @@ class Plan:
         signature: Signature,
         facts: Facts,
         results: Sequence[Result | None],
-        card: Card,
+        gpu: Gpu,
     ) -> None:
-        self.results, self.card = results, card
+        self.results, self.gpu = results, gpu
         self.signature, self.module = signature, launch.__module__
         self.launches = []
         self.workspace, self.slabs = 0, 1
-        self._stand_ins = _stand_ins(signature, card)
+        self._stand_ins = _stand_ins(signature, gpu)
         values = self._stand_ins.of(facts)
         if self._writes(values):
             parameters = launch.__code__.co_varnames[1 : launch.__code__.co_argcount]
@@ -183,7 +183,7 @@ class Plan:
         if programs > MAX_OFFSET:
             raise ValueError(f"this call needs {programs} programs; a grid holds 2^31")
         if programs:
-            if not self.card.architecture.startswith("sm_"):
+            if not self.gpu.architecture.startswith("sm_"):
                 options.pop("maxnreg", None)
             if self._stand_ins.capability < 90:
                 options.pop("launch_pdl", None)

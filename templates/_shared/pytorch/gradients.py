@@ -41,7 +41,7 @@ class Backward:
             self.given = {it.name: it for it in self.dispatcher.signature.given}
             self.strided = self.dispatcher.signature.strided
             made = [it.name for it in self.dispatcher.signature.outputs]
-        # Places, as finding things by name would be most of a pass's host time.
+        # Positions are computed once: lookups by name would dominate a pass's host time.
         offered = [*self.outputs, *(f"d_{it}" for it in self.outputs)]
         self._sources = [(offered.index(it), it in self.strided) for it in self.given]
         self._saved = [

@@ -15,7 +15,7 @@ from .library import CustomOps, emptied
 
 
 class InPlace:
-    """They have a custom op of their own, as one with gradients cannot mutate."""
+    """Calls that update a state. A custom op with gradients cannot mutate, so they get their own."""
 
     def __init__(self, forward: Dispatcher, ops: CustomOps) -> None:
         self.forward, self.ops = forward, ops

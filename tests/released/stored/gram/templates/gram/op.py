@@ -1,13 +1,13 @@
 from torch import Tensor
 
 from .._shared.dispatch import steering
-from .._shared.launch import card
+from .._shared.launch import gpu
 from .._shared.launch.launcher import Launcher
 from .._shared.operation import Operation
 from .._shared.launch.plan import DoesNotFit
 from .._shared.signature import Arguments
 
-RUNTIME = card.card_of, steering.force, Launcher, DoesNotFit
+RUNTIME = gpu.gpu_of, steering.force, Launcher, DoesNotFit
 
 
 def gram(x: Tensor, w: Tensor, cu_seqlens: Tensor) -> Tensor:

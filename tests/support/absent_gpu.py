@@ -1,4 +1,4 @@
-"""A script that compiles for cards that are not there, and prints what it saw as JSON.
+"""A script that compiles for GPUs that are not there, and prints what it saw as JSON.
 
 It runs in a process of its own, as interpreting and compiling do not mix.
 """
@@ -21,12 +21,12 @@ from kernfit.harness.cases import typical_case
 from kernfit.harness.loading import load_package
 from kernfit.harness.trial import Trial
 
-# The architecture, shared memory and processors of cuda:0 and cuda:1.
-CARDS = [(90, 227 * 1024, 132), (89, 99 * 1024, 128)]
+# The architecture, shared memory and SMs of cuda:0 and cuda:1.
+GPUS = [(90, 227 * 1024, 132), (89, 99 * 1024, 128)]
 
 
 class Driver:
-    """Triton's driver and torch's current device, for two cards. Nothing is run."""
+    """Triton's driver and torch's current device, for two GPUs. Nothing is run."""
 
     def __init__(self):
         self.utils, self.local = self, threading.local()
@@ -51,11 +51,11 @@ class Driver:
         return 100 + index
 
     def get_current_target(self):
-        return GPUTarget("cuda", CARDS[self.current][0], 32)
+        return GPUTarget("cuda", GPUS[self.current][0], 32)
 
     def get_device_properties(self, index):
-        _, shared, processors = CARDS[index]
-        return {"max_shared_mem": shared, "multiprocessor_count": processors}
+        _, shared, sms = GPUS[index]
+        return {"max_shared_mem": shared, "multiprocessor_count": sms}
 
     def load_binary(self, *args):
         self.loads.append([self.current, args[-1]])
@@ -103,7 +103,7 @@ def observe(config, family, given, index):
     DRIVER.loads, DRIVER.loaders, DRIVER.launches, DRIVER.allocations = [], [], [], []
     decision = dispatcher.choose(call, None)
     count = len(dispatcher.signature.inputs)
-    with mock.patch.object(package.runtime("launcher"), "empty_on_card", on_cpu):
+    with mock.patch.object(package.runtime("launcher"), "empty_on_gpu", on_cpu):
         decision.run([None] * count, [0] * count)
     return dict(
         variant=decision.variant.name,

@@ -1,4 +1,4 @@
-"""Faults that show only on another card, or as time spent compiling."""
+"""Faults that show only on another GPU, or as time spent compiling."""
 
 import json
 import os
@@ -38,8 +38,8 @@ LARGEST = {
 }
 
 
-def on_absent_cards(config, calls):
-    script = [sys.executable, ROOT / "tests/support/absent_card.py"]
+def on_absent_gpus(config, calls):
+    script = [sys.executable, ROOT / "tests/support/absent_gpu.py"]
     done = subprocess.run(
         [*script, config, json.dumps(calls)],
         env=os.environ | {"TRITON_INTERPRET": "0"},
@@ -51,17 +51,17 @@ def on_absent_cards(config, calls):
 
 
 @pytest.fixture(scope="module")
-def on_a_small_second_card():
+def on_a_small_second_gpu():
     calls = [[it, LARGEST[it] | {"dtype": "float32"}, 1] for it in FAMILIES]
-    seen = on_absent_cards(ROOT / "kernels.toml", calls)
+    seen = on_absent_gpus(ROOT / "kernels.toml", calls)
     return dict(zip(FAMILIES, seen, strict=True))
 
 
 @pytest.mark.host
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.compiles
-def test_the_largest_tiles_fit_in_99_kb(family, on_a_small_second_card):
-    launches = on_a_small_second_card[family]["launches"]
+def test_the_largest_tiles_fit_in_99_kb(family, on_a_small_second_gpu):
+    launches = on_a_small_second_gpu[family]["launches"]
     assert {it["architecture"] for it in launches} == {89}
     assert max(it["shared"] for it in launches) <= 99 * 1024
 
@@ -70,9 +70,9 @@ def test_the_largest_tiles_fit_in_99_kb(family, on_a_small_second_card):
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.compiles
 def test_kernels_load_and_launch_under_their_tensors_device(
-    family, on_a_small_second_card
+    family, on_a_small_second_gpu
 ):
-    seen = on_a_small_second_card[family]
+    seen = on_a_small_second_gpu[family]
     assert {tuple(it) for it in seen["loads"]} == {(1, 1)}
     assert {(it["device"], it["stream"]) for it in seen["launches"]} == {(1, 101)}
     assert set(seen["allocations"]) == {1} and seen["current"] == 0
@@ -80,8 +80,8 @@ def test_kernels_load_and_launch_under_their_tensors_device(
 
 @pytest.mark.host
 @pytest.mark.compiles
-def test_the_kernels_of_one_call_load_once_each_in_threads(on_a_small_second_card):
-    seen = on_a_small_second_card["sketched_linear"]
+def test_the_kernels_of_one_call_load_once_each_in_threads(on_a_small_second_gpu):
+    seen = on_a_small_second_gpu["sketched_linear"]
     assert len(seen["loaders"]) == len(seen["launches"]) > 1
     assert "MainThread" not in seen["loaders"]
 
@@ -97,7 +97,7 @@ def test_tensors_on_the_second_gpu(family):
 
 
 @pytest.mark.host
-def test_a_variant_is_not_chosen_on_a_card_that_it_does_not_fit(tmp_path):
+def test_a_variant_is_not_chosen_on_a_gpu_that_it_does_not_fit(tmp_path):
     path = tmp_path / "kernels.toml"
     path.write_text("""
         families = ["sketched_linear"]
@@ -111,13 +111,11 @@ def test_a_variant_is_not_chosen_on_a_card_that_it_does_not_fit(tmp_path):
     """)
     assert kernfit("gen", "--config", path) == 0
     sizes = dict(rows=256, inputs=512, outputs=64, terms=1, rank=16)
-    large, small = on_absent_cards(
-        path, [["sketched_linear", sizes, i] for i in (0, 1)]
-    )
+    large, small = on_absent_gpus(path, [["sketched_linear", sizes, i] for i in (0, 1)])
     assert large["variant"] != "generic"
     assert max(it["shared"] for it in large["launches"]) > 99 * 1024
     assert small["variant"] == "generic"
-    assert "does not fit this card" in small["explained"]
+    assert "does not fit this GPU" in small["explained"]
 
 
 @pytest.mark.host
@@ -135,7 +133,7 @@ def test_a_variant_with_too_many_threads_is_passed_over_each_time(
     assert kernfit("gen", "--config", path) == 0
     monkeypatch.setenv("MOST_THREADS", "128")
     sizes = dict(rows=16, inputs=64, outputs=64, terms=1, rank=16)
-    seen = on_absent_cards(path, [["sketched_linear", sizes, 0]] * 2)
+    seen = on_absent_gpus(path, [["sketched_linear", sizes, 0]] * 2)
     assert [it["variant"] for it in seen] == ["generic", "generic"]
 
 
@@ -148,7 +146,7 @@ def test_a_kernel_that_would_race_is_compiled_without_a_pipeline(tmp_path):
     sizes = dict(B=1, T=150, H=1, K=64, V=64, normalize=True)
 
     def stages():
-        (seen,) = on_absent_cards(path, [["linear_attention", sizes, 0]])
+        (seen,) = on_absent_gpus(path, [["linear_attention", sizes, 0]])
         return [it["stages"] for it in seen["launches"]]
 
     assert stages() == [3]
@@ -193,7 +191,7 @@ S4D = dict(dtype="float32", coefficients="complex64", batch=1)
         ("gfx942", "ssd_backward", dict(H=1, HV=24, K=256, V=128)),  # Falcon-H1
     ],
 )
-def test_a_call_fits_another_card(target, family, given):
+def test_a_call_fits_another_gpu(target, family, given):
     """On the variant whose sample it is, or else on the generic one."""
     call = json.dumps([target, family, given])
     wanted, ran = python("-c", SERVING, call, cwd=ROOT, TRITON_INTERPRET="0").split()
@@ -203,7 +201,7 @@ def test_a_call_fits_another_card(target, family, given):
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize("direction", ["", "_backward"])
 @pytest.mark.parametrize("family", ["gated_delta_rule", "gated_attention"])
-def test_the_short_chunks_of_a_card_with_tensor_memory_are_right(
+def test_the_short_chunks_of_a_gpu_with_tensor_memory_are_right(
     family, direction, dtype, monkeypatch
 ):
     jobs = find_jobs(ROOT / "kernels.toml", families=[family])
@@ -242,12 +240,12 @@ def specialization(launch):
 def test_many_lengths_need_a_handful_of_versions_of_each_kernel(family):
     jobs = find_jobs(ROOT / "kernels.toml", families=[family])
     subject = Subject(next(it for it in jobs if it.family == family and it.shard == 0))
-    spec, card = subject.source.spec, subject.card("sm_90", 132, 227 * 1024)
+    spec, gpu = subject.source.spec, subject.gpu("sm_90", 132, 227 * 1024)
     sizes = [it.name for it in spec.all(Size) if it.varies]
     sizes = [it for it in sizes if it not in ("edges", "pool_size", "inner")]
     usual, versions = typical_case(spec, {}, {}).values, {}
     for length in LENGTHS[:: 5 if family in GATED else 1]:
-        plan = subject.planner(Case({**usual, sizes[-1]: length}))(card)
+        plan = subject.planner(Case({**usual, sizes[-1]: length}))(gpu)
         for launch in plan.launches:
             versions.setdefault(launch.kernel.fn, set()).add(specialization(launch))
     assert 0 < sum(map(len, versions.values())) <= max(HANDFUL, len(versions) + 1)

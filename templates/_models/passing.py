@@ -33,7 +33,7 @@ def by_keyword(
     return {"forward": forward}
 
 
-class Relaying:
+class _PassingBounds:
     """Stands for `module` in one call of its `forward`, and gives `child` the bounds."""
 
     def __init__(self, module: Any, child: str, bounds: Keywords) -> None:
@@ -46,14 +46,14 @@ class Relaying:
         return found
 
 
-def relayed(stock: Any, child: str) -> dict[str, Any]:
-    """For a module that would drop them."""
+def passing_bounds(stock: Any, child: str) -> dict[str, Any]:
+    """A `forward` that passes the bounds to `child`, for a module whose own drops them."""
 
     @functools.wraps(stock.forward)
     def forward(self: Any, *arguments: Any, **keywords: Any) -> Any:
         names = (KEYWORD,) if KEYWORD in keywords else PACKING
         bounds = {it: keywords[it] for it in names if keywords.get(it) is not None}
-        module = Relaying(self, child, bounds) if bounds else self
+        module = _PassingBounds(self, child, bounds) if bounds else self
         return stock.forward(module, *arguments, **keywords)
 
     return {"forward": forward}
