@@ -24,6 +24,13 @@ def kernels_digest(*modules: str) -> str:
     return hashlib.sha256("\n".join(definitions).encode()).hexdigest()[:16]
 
 
+def function_digest(function: ast.FunctionDef) -> str:
+    """With its docstring, which may quote a variant's numbers."""
+    words = [ast.get_docstring(function, False) or ""]
+    _spell(function, words.append)
+    return hashlib.sha256(" ".join(words).encode()).hexdigest()
+
+
 def _spell(item: object, add: Callable[[str], None]) -> None:
     """Unlike `ast.dump`, the same in each Python: those add fields that stay empty."""
     if isinstance(item, ast.Name):

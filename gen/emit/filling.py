@@ -15,7 +15,7 @@ UNFORMATTED = "# fmt: off\n"  # keeps a user's formatter from editing such a fil
 # What a break costs. One before any other operator costs `_TIGHT`.
 _LINE, _LEVEL, _TIGHT, _OVERFLOW = 40, 22, 18, 1000
 _BEFORE = {"if": 4, "else": 4, "or": 5, "and": 6, "|": 7, "&": 8, "+": 10, "-": 10}
-_AFTER = {",": 0, ":": 8, "(": 12, "[": 12, "{": 12}
+_AFTER = {",": 0, ":": 300, "(": 12, "[": 12, "{": 12}
 
 _STRING = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
 _TOKEN = re.compile(rf"""{_STRING}|[][(){{}},:]| +|[^][(){{}},:'" ]+|.""")
@@ -34,15 +34,23 @@ class _Break(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1 << 16)
-def filled(statement: str, indent: str = "") -> str:
-    """A statement or a block's header that `ast` or `repr` spelled on one line."""
+def filled(statement: str, indent: str = "", power: int = 1) -> str:
+    """A statement or a block's header that `ast` or `repr` spelled on one line.
+
+    The cost of a break grows with this `power` of the number of brackets around it.
+    """
     text = _spelled(statement)
     if len(indent + text) <= WIDTH:
         return f"{indent}{text}\n"
-    forms = [_broken(text, indent, 0)]
+    forms = [_broken(text, indent, 0, power)]
     if parts := _PARTS.fullmatch(text):
-        forms.append(_broken("{}({}){}".format(*parts.groups()), indent, 1))
+        forms.append(_broken("{}({}){}".format(*parts.groups()), indent, 1, power))
     return min(forms, key=lambda it: it[0])[1]
+
+
+def filled_item(item: str) -> str:
+    """Of a table, whose inner items stay whole where they can."""
+    return filled(f"{item},", "    ", 3)
 
 
 def _spelled(text: str) -> str:
@@ -77,26 +85,31 @@ def _breaks(text: str) -> list[_Break]:
     return found
 
 
-def _broken(text: str, indent: str, added: int) -> tuple[float, str]:
+def _broken(text: str, indent: str, added: int, power: int) -> tuple[float, str]:
     """The cheapest lines, and their cost. `added` counts the parentheses put around it."""
     points = [_Break(0, 0, 0), *_breaks(text), _Break(len(text), 0, 0)]
     header = text.endswith(":")  # its further lines stand clear of its body
     margins = [len(indent) + 4 * (it.depth and it.depth + header) for it in points]
     costs, ends = [math.inf] * (len(points) - 1) + [0.0], [0] * len(points)
     for i in reversed(range(len(points) - 1)):
-        start = shallowest = points[i]
+        start, shallowest = points[i], points[i].depth
         for j, end in enumerate(points[i + 1 :], i + 1):
             spare = WIDTH - margins[i] - (end.position - start.position)
             spare += text[end.position - 1] == " "
             if spare < 0 and j > i + 1:
                 break
-            cost = costs[j] + _LINE + end.cost + _LEVEL * max(0, end.depth - added)
+            cost = (
+                costs[j]
+                + _LINE
+                + end.cost
+                + _LEVEL * max(0, end.depth - added) ** power
+            )
             cost += _OVERFLOW * max(0, -spare)
             # A line that leaves a bracket should not go on to open the next.
-            cost += _LEVEL * (shallowest.depth < min(start.depth, end.depth))
+            cost += _LEVEL * (shallowest < min(start.depth, end.depth))
             if cost <= costs[i]:
                 costs[i], ends[i] = cost, j
-            shallowest = min(shallowest, end, key=lambda it: it.depth)
+            shallowest = min(shallowest, end.depth)
     lines, i = [], 0
     while i < len(points) - 1:
         piece = text[points[i].position : points[ends[i]].position]

@@ -155,7 +155,7 @@ def _surface(sources: Sequence[Source], digests: Mapping[str, str]) -> dict[str,
 def _start() -> None:
     end_with_parent()
     gc.freeze()
-    gc.set_threshold(50_000)  # syntax trees are many small objects, and no cycles
+    gc.set_threshold(200_000)  # syntax trees are many small objects, and no cycles
 
 
 def _run(index: int) -> Any:

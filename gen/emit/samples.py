@@ -3,7 +3,7 @@
 import math
 
 from kernfit.config.reader import Config
-from kernfit.emit.filling import UNFORMATTED, filled
+from kernfit.emit.filling import UNFORMATTED, filled_item
 from kernfit.spec import Derived, Dtype, Flag, Scalar, Size, Switch, Tensor
 
 
@@ -40,7 +40,7 @@ def render_samples(config: Config) -> str:
             "varying": varying,
         }
         row = ", ".join(f"{key!r}: {it}" for key, it in fields.items())
-        rows.append(filled(f"{source.name!r}: {{{row}}},", "    "))
+        rows.append(filled_item(f"{source.name!r}: {{{row}}}"))
     return (
         '"""Values for what the variants leave open, from which `warmup` starts."""\n\n'
         f"{UNFORMATTED}from typing import Any\n\n"

@@ -6,13 +6,14 @@ module, so what is imported depends on that module's variant alone.
 """
 
 import ast
-import hashlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
+from kernfit.emit.digests import function_digest
 from kernfit.emit.filling import UNFORMATTED
 from kernfit.emit.printing import imports
+from kernfit.specialize.nodes import parts
 
 
 @dataclass(frozen=True)
@@ -42,16 +43,25 @@ def parsed(text: str) -> Module:
             continue
         last = len(lines) if node is body[-1] else node.end_lineno
         own = "\n".join(lines[before.end_lineno : last]).strip("\n")
-        names = [it for it in ast.walk(node) if isinstance(it, ast.Name)]
+        names = _names(node, [])
         local = {it.id for it in names if isinstance(it.ctx, ast.Store)}
         uses = {it.id for it in names} - local - {it.arg for it in node.args.args}
         for it in names:
             it.id = keys.get(it.id, it.id) if it.id in uses else it.id
         name, node.name = node.name, ""
-        keys[name] = hashlib.sha256(ast.dump(node).encode()).hexdigest()
+        keys[name] = function_digest(node)
         own = own.removeprefix(UNFORMATTED).lstrip("\n")
         functions.append(Function(name, f"{own}\n", frozenset(uses), keys[name]))
     return Module("\n".join(lines[: body[0].end_lineno]), functions)
+
+
+def _names(node: ast.AST, found: list[ast.Name]) -> list[ast.Name]:
+    for it in parts(node):
+        if isinstance(it, ast.Name):
+            found.append(it)
+        else:
+            _names(it, found)
+    return found
 
 
 def shared(modules: Mapping[str, Module], check: str = "") -> Iterator[tuple[str, str]]:

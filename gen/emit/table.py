@@ -4,7 +4,7 @@ import ast
 from collections.abc import Mapping, Sequence
 
 from kernfit.config.variants import Variant
-from kernfit.emit.filling import UNFORMATTED, filled
+from kernfit.emit.filling import UNFORMATTED, filled_item
 from kernfit.emit.printing import CHECK
 from kernfit.family.loading import Source
 from kernfit.spec import (
@@ -86,9 +86,9 @@ def render_table(
         ),
         f"\n{checks}" * bool(checks),
         f'\nNAME = "{source.name}"\n\nSIGNATURE = Signature(\n',
-        *(filled(f"{key}={it},", "    ") for key, it in fields.items()),
+        *(filled_item(f"{key}={it}") for key, it in fields.items()),
         ")\n\nVARIANTS = [\n",
-        *(filled(f"{_row(it, tuned.get(it.name))},", "    ") for it in variants),
+        *(filled_item(_row(it, tuned.get(it.name))) for it in variants),
         "]\n",
     ])  # fmt: skip
 

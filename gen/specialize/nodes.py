@@ -107,6 +107,16 @@ def _same_part(a: Any, b: Any) -> bool:
     return same(a, b) if isinstance(a, ast.AST) else bool(a == b)
 
 
+def parts(node: ast.AST) -> list[ast.AST]:
+    """As `ast.iter_child_nodes`, without operators and contexts, and in half the time."""
+    found: list[Any] = []
+    for field in node._fields:
+        if field != "ctx" and field != "op":
+            part = getattr(node, field, None)
+            found += part if type(part) is list else [part]
+    return [it for it in found if isinstance(it, ast.AST)]
+
+
 def mentions(node: ast.AST) -> list[str]:
     """Each use of a name. Remembered, as trees are shared and never changed."""
     if type(node) is ast.Name:
@@ -114,8 +124,7 @@ def mentions(node: ast.AST) -> list[str]:
     if type(node) is ast.Constant:
         return []
     if "mentions" not in vars(node):
-        parts = ast.iter_child_nodes(node)
-        vars(node)["mentions"] = [it for part in parts for it in mentions(part)]
+        vars(node)["mentions"] = [it for part in parts(node) for it in mentions(part)]
     return vars(node)["mentions"]
 
 
@@ -129,7 +138,7 @@ def has_effect(node: ast.AST) -> bool:
     if type(node) is ast.Name or type(node) is ast.Constant:
         return False
     if "effect" not in vars(node):
-        vars(node)["effect"] = any(map(has_effect, ast.iter_child_nodes(node)))
+        vars(node)["effect"] = any(map(has_effect, parts(node)))
     return bool(vars(node)["effect"])
 
 

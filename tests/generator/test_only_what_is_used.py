@@ -1,4 +1,4 @@
-"""A variant holds no kernel that it never launches, or that its twin already has."""
+"""A variant holds no kernel that it never launches, or that a related one already has."""
 
 import ast
 import random
@@ -86,3 +86,22 @@ def test_a_tuned_module_repeats_no_kernel_of_its_twin():
         theirs = functions(path.with_stem(path.stem.partition("__")[0]))
         for name in own.keys() & theirs.keys() - {"launch"}:
             assert whole(name, theirs | own) != whole(name, theirs), (path.name, name)
+
+
+@pytest.mark.parametrize("name", ["generic", "qwen3_5_prefill"])
+def test_related_variants_repeat_no_function(name):
+    paths = sorted(ROOT.glob(f"generated/*/{name}.py"))
+    assert len(paths) >= 4
+    homes = {}
+    for path in paths:
+        tree, own = ast.parse(path.read_text()), functions(path)
+        imports = [it for it in tree.body if isinstance(it, ast.ImportFrom)]
+        called = {
+            *own,
+            *(it.asname or it.name for each in imports for it in each.names),
+        }
+        for it in own.values():
+            if called.isdisjoint(getattr(node, "id", "") for node in ast.walk(it)):
+                if it.name != "launch":
+                    assert homes.setdefault(ast.unparse(it), path) == path, it.name
+    assert homes

@@ -111,7 +111,8 @@ class Definitions:
         function.name = title
         function.body = texts + [it for it in statements if it not in texts]
         if lists is not None:
-            part_blanks(function)
+            if "_" in names.values():
+                part_blanks(function)
             kept = {
                 k: [names[it] for it in parameters if it in v] for k, v in lists.items()
             }
@@ -145,9 +146,9 @@ class Definitions:
             names[identifier] = unused(title, taken | hidden)
             taken.add(names[identifier])
         for identifier, function in functions.items():
-            function.name, function.body = names[identifier], named(
-                function.body, names
-            )
+            function.name = names[identifier]
+            if not names.keys().isdisjoint(mentions(function)):
+                function.body = named(function.body, names)
         return [_forgetful(it) for it in functions.values()]
 
 

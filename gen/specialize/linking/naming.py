@@ -69,23 +69,27 @@ def _is_idle(statement: ast.stmt) -> bool:
 
 
 def _copied(node: Any, names: Mapping[str, str]) -> Any:
-    match node:
-        case ast.Name(identifier):
-            return ast.Name(names.get(identifier, identifier), node.ctx)
-        case ast.Constant(float() as number) if math.isnan(number):
+    kind = type(node)
+    if kind is ast.Name:
+        return ast.Name(names.get(node.id, node.id), node.ctx)
+    if kind is ast.Constant:
+        return _written(node)
+    if kind is list:
+        if node and isinstance(node[0], ast.stmt):
+            return named(node, names)
+        return [_copied(it, names) for it in node]
+    if not getattr(node, "_fields", None):
+        return node
+    result = kind(
+        **{it: _copied(getattr(node, it, None), names) for it in node._fields}
+    )
+    return remarked(result, remark(node)) if isinstance(node, ast.stmt) else result
+
+
+def _written(constant: ast.Constant) -> ast.expr:
+    match constant.value:
+        case float(number) if math.isnan(number):
             return call("float", const("nan"))
-        case ast.Constant(int() | float() as number) if repr(number).startswith("-"):
-            return ast.UnaryOp(ast.USub(), ast.Constant(-number))  # as in (-2) ** n
-        case ast.Constant():
-            return node
-        case list():
-            if any(isinstance(it, ast.stmt) for it in node):
-                return named(node, names)
-            return [_copied(it, names) for it in node]
-        case ast.AST() if node._fields:
-            parts = {key: _copied(it, names) for key, it in ast.iter_fields(node)}
-            result: Any = type(node)(**parts)
-            return (
-                remarked(result, remark(node)) if isinstance(node, ast.stmt) else result
-            )
-    return node
+        case int(number) | float(number) if repr(number).startswith("-"):
+            return ast.UnaryOp(ast.USub(), const(-number))  # as in (-2) ** n
+    return constant

@@ -7,7 +7,7 @@ import ast
 from collections.abc import Iterator, Mapping, Sequence
 
 from kernfit.specialize.kinds.spelling import bare
-from kernfit.specialize.nodes import ElementType, mentions, spelling
+from kernfit.specialize.nodes import ElementType, mentions, parts, spelling
 
 Functions = Mapping[str, ast.FunctionDef]
 
@@ -52,9 +52,7 @@ def _traits(
     arguments = [
         spelling(it.id)
         for caller in callers
-        for node in ast.walk(caller)
-        if isinstance(node, ast.Call)
-        and identifier in (getattr(it, "id", "") for it in [node.func, *node.args[:1]])
+        for node in _calls(caller, identifier)
         for it in node.args
         if isinstance(it, ast.Name) and it.id not in functions
     ]
@@ -76,6 +74,16 @@ def _traits(
         [f"in_{it.name}" for it in callers],
     ]
     return [(rank, it) for rank, words in enumerate(ranked) for it in words]
+
+
+def _calls(node: ast.AST, identifier: str) -> Iterator[ast.Call]:
+    """Those that call or launch this function."""
+    if isinstance(node, ast.Call):
+        if identifier in (getattr(it, "id", "") for it in [node.func, *node.args[:1]]):
+            yield node
+    for it in parts(node):
+        if identifier in mentions(it):
+            yield from _calls(it, identifier)
 
 
 def _told_apart(
