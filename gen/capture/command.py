@@ -32,7 +32,7 @@ def capture(
     with tempfile.TemporaryDirectory(prefix="kernfit-capture-") as folder:
         with _running(program, Path(folder)) as failure:
             kinds, complete = _kinds(config, _read_logs(Path(folder)))
-            config, added = _add(path, kinds, Path(program.name).stem)
+            config, added = _add(path, kinds, program.stem)
     for kind in added:
         also = ", and its gradients" * (len(kind.variants) > 1)
         show(f"added {kind.variants[0].label}{also}")

@@ -86,11 +86,9 @@ def named(kinds: Sequence[Kind], stem: str, config: Config) -> list[Kind]:
         if "name" in source.spec.axes:
             result += new
             continue
-        passes = config.variants.get(source, []), config.variants.get(
-            source.backward or source, []
-        )
-        taken = {it.name for each in passes for it in each}
-        variants = [it.variants[0] for it in new] + [it for it in passes[0] if it.title]
+        held = [it for it in config.select() if it.source.folder.name == source.name]
+        taken = {it.name for it in held}
+        variants = [it.variants[0] for it in new] + [it for it in held if it.title]
         for kind, words in zip(new, own_words(variants), strict=False):
             taken.add(title := free_title(stem, words, taken))
             table = {("name",): title, **kind.table}

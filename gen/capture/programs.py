@@ -12,26 +12,28 @@ from kernfit.errors import UserError
 
 @dataclass(frozen=True)
 class Program:
-    """`root` is the folder that its imports start from."""
+    """`root` is the folder that its imports start from. `stem` names its entries."""
 
     name: str
     command: Sequence[str]
     root: Path
+    stem: str
 
 
 def find_program(first: Path, arguments: Sequence[str], module: bool) -> Program:
     name = str(first)
     if module:
-        return Program(name, [sys.executable, "-m", name, *arguments], Path.cwd())
+        command = [sys.executable, "-m", name, *arguments]
+        return Program(name, command, Path.cwd(), name.rpartition(".")[2])
     if _is_script(first):
         command = [sys.executable, "--", name, *arguments]
-        return Program(name, command, first.resolve().parent)
+        return Program(name, command, first.resolve().parent, first.stem)
     found = str(first.absolute()) if first.is_file() else shutil.which(name)
     if found is None:
         raise UserError(f"{name}: no such script or command")
     scripts = [it for it in arguments if it.endswith(".py") and os.path.isfile(it)]
     root = Path(scripts[0]).resolve().parent if scripts else Path.cwd()
-    return Program(name, [found, *arguments], root)
+    return Program(name, [found, *arguments], root, Path([*scripts, name][0]).stem)
 
 
 def _is_script(path: Path) -> bool:

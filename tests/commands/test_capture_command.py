@@ -30,6 +30,7 @@ def call(H=2, operation="solve_tril"):
 """
 ENTRY = """
 [[solve_tril]]
+name = "script"
 dtype = "fp32"
 H = 2
 BT = 16
@@ -135,7 +136,8 @@ def test_a_module_or_any_command(words, monkeypatch, capsys):
     Path("launch").mkdir()
     monkeypatch.setenv("PATH", str(Path("bin").resolve()), prepend=os.pathsep)
     assert kernfit("capture", *words, "-m", "--config", "a b") == 0
-    assert CONFIG.read_text().endswith(ENTRY)
+    name = "train" if words[0] == "-m" else Path(words[0]).stem
+    assert CONFIG.read_text().endswith(ENTRY.replace("script", name))
     assert "    from generated import ops" in capsys.readouterr().out
 
 
@@ -225,7 +227,7 @@ def test_an_edit_during_the_run_is_kept():
 def test_entries_are_printed_if_the_config_cannot_take_them(capsys):
     assert capture("call(); open('kernels.toml', 'w').write('oops')") == 2
     assert CONFIG.read_text() == "oops"
-    assert ENTRY.lstrip() in capsys.readouterr().out
+    assert ENTRY.lstrip().replace('name = "script"\n', "") in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

@@ -51,7 +51,7 @@ FAULTS = {
     "fault in a tuned module": (TUNED, {r"\* 300\b": "* 299"}, "result has error"),
     "lost guard": (TABLE, {r'"x0_stride_cols": 1,': ""}, "lets a call with x0_stride_cols="),
     "lost alignment guard": (TABLE, {r'"x1_aligned": True,': ""}, "x1_aligned=False"),
-    "lost width guard": (TABLE, {r'"index_bits": 32,': ""}, "index_bits=64"),
+    "lost width guard": (TABLE, {r'"index_bits": 32': ""}, "index_bits=64"),
     "wide guard": (TABLE, {r'"cols": 50': '"cols": MultipleOf(n=50)'}, "lets a call with cols=100"),
     "wide multiple": (TABLE, {r"MultipleOf\(n=2\)": "MultipleOf(n=1)"}, "lets a call with batch="),
     "wrong dtype": (

@@ -31,7 +31,7 @@ def titles(functions: Functions, constants: Mapping[str, list[str]]) -> dict[str
     forms: dict[str, list[str]] = {}
     for identifier, it in functions.items():
         forms.setdefault(it.name, []).append(identifier)
-    found = {}
+    found: dict[str, str] = {}
     for title, alike in forms.items():
         traits = {
             it: _traits(it, functions, constants.get(it, [])) if alike[1:] else []
