@@ -65,19 +65,19 @@ def test_calls_of_any_size_find_their_kernels_compiled(tmp_path):
 from generated._shared.dispatch import steering
 from generated._shared.launch import gpu, launcher
 
-device = torch.device("cuda", 0)
+cuda = torch.device("cuda", 0)
 
 def compile_only(plan, device):
-    launcher.Launcher(plan, device)
+    launcher.Launcher(plan, cuda)
     return lambda *_: launcher.allocate(plan, device)
 
-forward = ops.warmup(backward=False, device=device)
+forward = ops.warmup(backward=False, device=cuda)
 assert len(compiled) == forward > 0, compiled
 assert all(it["num_warps"] == 2 for it in compiled), compiled
-both = ops.warmup(device=device)
+both = ops.warmup(device=cuda)
 assert len(compiled) == both > forward, compiled
 
-with steering.steered(steering.Steering(backend=compile_only, gpu=gpu.gpu_of(device))):
+with steering.steered(steering.Steering(backend=compile_only, gpu=gpu.gpu_of(cuda))):
     for batch in (1, 2, 7, 16, 100, 4099):
         x = torch.empty(batch, 2, 200, device="meta", requires_grad=True)
         for other in (x, x.detach()):
