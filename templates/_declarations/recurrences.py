@@ -27,13 +27,43 @@ BATCH = "B sequences pool_rows"
 INDEPENDENT = [BATCH, "H HV"]
 
 
+# What the passes and decays in `_shared/kernels` know of a recurrence, besides its functions.
+PROPERTIES = {
+    "erases": "a token's write depends on the state, so a chunk has a W",
+    "weighs": "a token's write has a weight other than 1",
+    "redoes": "some heads may be done again, more exactly",
+    "stages": "q, k and v are scratch, which the family writes",
+    "splits_fp16": "what is staged can outgrow fp16",
+    "has_g": "the state decays",
+    "per_channel": "each key channel has its own decay",
+    "has_A_log": "the decay comes from g through A_log",
+    "has_dt_bias": "and through dt_bias",
+    "l2norm": "q and k are given unit length",
+    "labelled": "a decay of 0 parts sequences within a row",
+    "has_skip": "o gains `skip` times v",
+    "initial_state": "a state may be given that is only read",
+}
+DELTA_RULE = "erases weighs redoes"
+GATED_ATTENTION = "has_g"
+SSD = "has_g weighs"
+MIXER = "stages splits_fp16"
+
+
 def always(flags: str) -> list[Declaration]:
-    """Flags of the shared kernels that a family does not leave to its callers."""
+    """Flags that a family does not leave to its callers."""
     return [Derived(it, "True") for it in flags.split()]
 
 
 def never(flags: str) -> list[Declaration]:
     return [Derived(it, "False") for it in flags.split()]
+
+
+def properties(*holding: str, optional: str = "") -> list[Declaration]:
+    """Those named in `holding` always hold, and the `optional` ones are flags of the
+    family. It has none of the others."""
+    held = " ".join(holding)
+    absent = (it for it in PROPERTIES if it not in f"{held} {optional}".split())
+    return [*always(held), *never(" ".join(absent))]
 
 
 HEADS: list[Declaration] = [

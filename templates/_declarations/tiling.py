@@ -8,14 +8,14 @@ def products(
     dtype: str,
     precision: str | None,
     K: int,
-    delta: bool,
+    erases: bool,
     per_channel: bool,
     exacting: bool,
 ) -> str | None:
     """Short keys are too much alike for a delta rule in 16 bits."""
     if precision == "ieee" and per_channel:
         return "split"  # see "Narrow tiles on Hopper" in docs/design.md
-    if precision is not None or dtype == "float32" or delta and K <= 16:
+    if precision is not None or dtype == "float32" or erases and K <= 16:
         return precision or "split"
     if dtype == "float16":
         return "split" if exacting else "scaled"
@@ -45,11 +45,11 @@ def key_slice(CHUNK: int, KEYS: int, PRECISION: str | None) -> int:
     return KEYS if CHUNK == 64 and KEYS <= 128 else 32 if PRECISION == "ieee" else 64
 
 
-def team(group: int, delta: bool, per_channel: bool, TEAM_LIMIT: int) -> int:
+def head_group(group: int, erases: bool, per_channel: bool, TEAM_LIMIT: int) -> int:
     """The value heads of one key head that a chunk's program takes."""
     if per_channel:
         return 1
-    if delta:
+    if erases:
         return group
     size = max(1, min(group, TEAM_LIMIT))
     while group % size:
@@ -64,11 +64,11 @@ def columns(
     sweeps: int,
     processors: int,
     generic: bool,
-    delta: bool,
+    erases: bool,
     tensor_memory: bool,
 ) -> int:
     """The narrowest tile whose programs all run at once, if there is one."""
-    if delta and tensor_memory and CHUNK == 16:
+    if erases and tensor_memory and CHUNK == 16:
         return 32  # the split products of 64 columns overflow it
     if CHUNK < 64 or K > 128:
         return 64
@@ -79,19 +79,19 @@ def columns(
         and sweeps * cdiv(V, 32) <= processors
     ):
         return 32  # see "Narrow tiles on Hopper" in docs/design.md
-    if delta and tensor_memory:
+    if erases and tensor_memory:
         return 64  # the products of 128 columns overflow it
     return 128 if V > 64 and sweeps * cdiv(V, 64) > processors else 64
 
 
 def parts(
-    T: int, KEYS: int, V: int, COLS: int, sweeps: int, processors: int, delta: bool
+    T: int, KEYS: int, V: int, COLS: int, sweeps: int, processors: int, erases: bool
 ) -> int:
     """Splitting a delta rule more than doubles its work, so it takes many parts to pay."""
-    places = processors if delta or KEYS > 64 else 2 * processors
+    places = processors if erases or KEYS > 64 else 2 * processors
     room = places // max(1, sweeps * cdiv(V, COLS))
     wanted = min(room, T // 256, 16)
-    return wanted if wanted >= (4 if delta else 3) else 1
+    return wanted if wanted >= (4 if erases else 3) else 1
 
 
 def strip(V: int, K: int, sweeps: int, processors: int) -> int:
@@ -101,11 +101,11 @@ def strip(V: int, K: int, sweeps: int, processors: int) -> int:
 
 
 def _chunks(backward: bool) -> list[Knob]:
-    turns = "(delta or per_channel) and " if backward else ""
+    turns = "(erases or per_channel) and " if backward else ""
     limit = "32 if B * T * HV >= 4096 * processors else 16" if backward else "16"
     registers = 128 if backward else 96
     cuts = [] if backward else [Knob("wanted_parts", parts, (1, 2, 4, 8, 16))]
-    stretches = "1" if backward else "1 if delta else wanted_parts"
+    segments = "1" if backward else "1 if erases else wanted_parts"
     return [
         # The gradients of steep and of gentle channels together outrange fp16.
         Knob("exacting", "splits_fp16 or per_channel" if backward else "splits_fp16"),
@@ -115,18 +115,18 @@ def _chunks(backward: bool) -> list[Knob]:
         Knob("fine", "float16 if PRECISION in (None, 'scaled') else float32"),
         Knob("operand", "dtype if fine == float16 else float32"),
         # Narrower tiles go wrong on Hopper: see docs/design.md.
-        Knob("fewest", "128 if delta and per_channel and fine == float16 else 64"),
+        Knob("fewest", "128 if erases and per_channel and fine == float16 else 64"),
         Knob("KEYS", "max(fewest, next_power_of_2(K))"),
         TENSOR_MEMORY,
         Knob("CHUNK", chunk),
         Knob("SLICE", key_slice),
         Knob("TEAM_LIMIT", limit, (4, 8, 16, 32)),
-        Knob("GROUP", team),
+        Knob("GROUP", head_group),
         Knob("sweeps", f"{1 + backward} * sequences * HV"),
         Knob("PREPARE_WARPS", "4 if CHUNK == 64 else 2"),
         Knob(
             "PREPARE_REGISTERS",
-            f"None if CHUNK < 64 else 168 if delta or l2norm else {registers}",
+            f"None if CHUNK < 64 else 168 if erases or l2norm else {registers}",
             (None, 96, 128, 168),
         ),
         Knob("COLS", columns, (32, 64, 128)),
@@ -144,9 +144,12 @@ def _chunks(backward: bool) -> list[Knob]:
         # Making descriptors takes a program a few microseconds, which only a long sweep repays.
         Knob(
             "TENSOR_MAPS",
-            f"T >= 1024 * (sequences if packed else {stretches})",
+            f"T >= 1024 * (sequences if packed else {segments})",
             (True, False),
         ),
+        # The risk at which errors come near the tolerance: see conditioning.py.jinja.
+        Knob("MOST_RISK", "16.0 if PRECISION in ('split', 'ieee') else 8.0"),
+        Knob("VALUES", "32 if KEYS <= 128 else 16"),  # a program's columns in float64
         Knob("STAGES", "3 if work == bfloat16 else 2", (1, 2, 3, 4)),
     ]
 
@@ -164,6 +167,6 @@ GRADIENTS = [
     Knob("PAIR_STAGES", "3", (1, 2, 3)),
     Knob("DEPTH", "16 if PRECISION == 'ieee' else CHUNK"),
     Knob("GRADIENT_WARPS", "4 if CHUNK == 64 else 2"),
-    Knob("GRADIENT_STAGES", "2 if delta else 3 if per_channel else 4", (1, 2, 3, 4)),
+    Knob("GRADIENT_STAGES", "2 if erases else 3 if per_channel else 4", (1, 2, 3, 4)),
     Knob("BAND", "64 if CHUNK == 64 else 32"),  # no wider: see docs/design.md
 ]

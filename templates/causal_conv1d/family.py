@@ -32,7 +32,7 @@ def tokens(T: int, packed: bool, sequences: int, x_stride_T: int, generic: bool)
 
 
 def length(B: int, T: int, D: int, CHANNELS: int, processors: int) -> int:
-    """Long runs read fewer tokens twice, and short ones fill the card."""
+    """Long runs read fewer tokens twice, and short ones fill the GPU."""
     tokens = B * T * cdiv(D, CHANNELS) // processors
     return 128 if tokens >= 4096 else 64 if tokens >= 256 else 8
 

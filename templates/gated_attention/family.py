@@ -15,10 +15,7 @@ FAMILY = Family(
         *recurrences.HEADS,
         *recurrences.DECAYS,
         *recurrences.STATE_FLAGS,
-        *recurrences.always("has_g"),
-        *recurrences.never(
-            "delta labelled splits_fp16 stepped l2norm has_A_log has_dt_bias has_skip"
-        ),
+        *recurrences.properties(recurrences.GATED_ATTENTION, optional="per_channel initial_state"),
         Input("q", "B T H K"),
         Input("k", "B T H K"),
         Input("v", "B T HV V"),

@@ -59,9 +59,8 @@ FAMILY = Family(
         # For samples. A smaller one magnifies a first token whose q · k cancels.
         Scalar("eps", 1e-3),
         DerivedSize("D", "2 * H * K + HV * V"),
-        *recurrences.always("splits_fp16"),  # which the convolution can outgrow
-        *recurrences.always("delta has_g has_A_log has_dt_bias l2norm"),
-        *recurrences.never("stepped labelled has_conv_bias has_skip initial_state"),
+        *recurrences.properties(recurrences.DELTA_RULE, recurrences.MIXER, "has_g has_A_log has_dt_bias l2norm", optional="per_channel"),
+        *recurrences.never("has_conv_bias"),
         Input("qkv", "B T D"),
         Input("z", "B T HV V"),
         Input("g", "B T HV decays", "g_dtype", label="a"),

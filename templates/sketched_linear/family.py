@@ -55,7 +55,7 @@ def one_pass(
 def too_few_tiles(
     work: str, FUSED: bool, many: bool, rows: int, width: int, processors: int
 ) -> bool:
-    """Whether small tiles fill the card better. They spare a split sum, or some of it."""
+    """Whether small tiles fill the GPU better. They spare a split sum, or some of it."""
     tiles = cdiv(rows, 64) * (1 if FUSED else cdiv(width, 64))
     suits = FUSED or width > 64 or not many
     return work != "float32" and suits and tiles <= processors
@@ -70,7 +70,7 @@ def stages(
     BLOCK_M: int,
     BLOCK_I: int,
 ) -> int:
-    """With three, a processor holds two programs, which evens out a part-filled wave."""
+    """With three, an SM holds two programs, which evens out a part-filled wave."""
     uneven = not (few or FUSED or broad) and waves > 1
     return 3 if work == "float32" or uneven or BLOCK_M * BLOCK_I >= 128 * 128 else 4
 
@@ -78,7 +78,7 @@ def stages(
 def streamed(
     narrow: bool, few: bool, terms: int, rank: int, rows: int, wave: int
 ) -> bool:
-    """Rows stay in place where whole copies of them nearly fill the card."""
+    """Rows stay in place where whole copies of them nearly fill the GPU."""
     suits = narrow and not few and terms * rank > 64 and rank % 8 == 0
     return suits and rows >= 1024 and rows * (wave // rows) >= 0.85 * wave
 
@@ -99,7 +99,7 @@ KNOBS = [
     Knob("few", "ceiling(rows) <= 64"),
     Knob("many", "not few and rows > 16 * processors"),
     Knob("narrow", "work != float32 and terms * rank <= 128"),
-    Knob("wave", "128 * processors"),  # the rows that give each processor a program
+    Knob("wave", "128 * processors"),  # the rows that give each SM a program
     # The waves of the first pass. One of 256 hidden values takes 7 / 4 as long as one of 128.
     Knob("waves", "cdiv(cdiv(rows, 128) * cdiv(width, 128), processors)"),
     Knob("broad_waves", "cdiv(cdiv(rows, 128) * cdiv(width, 256), processors)"),

@@ -53,9 +53,7 @@ FAMILY = Family(
         DerivedSize("D", "HV * V + 2 * H * K"),
         DerivedSize("channels", "HV * V"),
         DerivedSize("width", "HV * V // max(1, norm_groups)"),
-        *recurrences.always("splits_fp16"),  # which the convolution can outgrow
-        *recurrences.always("stepped has_g has_dt_bias dt_softplus has_skip"),
-        *recurrences.never("delta per_channel l2norm has_A_log initial_state"),
+        *recurrences.properties(recurrences.SSD, recurrences.MIXER, "has_dt_bias has_skip dt_softplus", optional="labelled"),
         Input("qkv", "B T D", label="xBC"),
         Input("z", "B T norm_groups width"),
         Input("dt", "B T HV", "dt_dtype", aligned=False),

@@ -123,7 +123,7 @@ def test_steps_that_share_a_head_continue_their_rows_of_a_pool(key_heads, kda):
     steps = [
         mapped(torch.Tensor.contiguous, between(arguments, t, t + 1)) for t in range(4)
     ]
-    assert launched(steps[0] | ours) == ["shared_step"]
+    assert launched(steps[0] | ours) == ["cluster_step"]
     y = torch.cat([ops.gated_delta_mixer(**it, **ours) for it in steps], 1)
     assert not y[0].any() and relative_error(y[1], expected[1]) < 4e-3
     assert ours["conv_state"].double().equal(theirs["conv_state"])

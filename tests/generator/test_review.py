@@ -181,7 +181,7 @@ def test_each_triton_function_names_its_template():
     }
     assert all((ROOT / "templates" / it).is_file() for it in origins.values())
     assert origins["mul_sum", "few_terms"] == "mul_sum/kernels.py.jinja"
-    assert origins["gated_delta_mixer", "step"].startswith("gated_delta_mixer/")
+    assert origins["gated_delta_mixer", "layer_step"].startswith("gated_delta_mixer/")
     assert origins["gated_delta_rule", "step"].startswith("_shared/kernels/")
 
 

@@ -118,7 +118,7 @@ def test_real_kernels_that_a_gpu_would_refuse(tmp_path):
 
 @pytest.mark.host
 @pytest.mark.compiles
-def test_a_shared_step_compiles_with_only_its_first_axis_dealt_out():
+def test_a_cluster_step_compiles_with_only_its_first_axis_dealt_out():
     """Which axis Triton takes can turn on a weight's dtype, and a second one breaks it."""
     script = """
 import itertools, re, torch
@@ -150,4 +150,4 @@ for H, decays, pooled, dtype in itertools.product((8, 16), ((), (128,)), (0, 1),
     print(compiled.name, *set(re.findall(r"CGALayout = \\[\\[(\\d)", compiled.asm["ttgir"])))
 """
     found = python("-c", script, cwd=ROOT / "tests", TRITON_INTERPRET="0")
-    assert found.splitlines() == ["shared_step 1"] * 16
+    assert found.splitlines() == ["cluster_step 1"] * 16
