@@ -48,6 +48,11 @@ def read_records(path: Path) -> Records:
     return records
 
 
+def record_of(variant: Variant, stored: Records) -> dict[str, Any] | None:
+    """`tune` files it under the variant's key. One written by hand may have its name."""
+    return stored.get(variant.key) or stored.get(variant.name)
+
+
 def save_record(path: Path, variant: str, record: Mapping[str, Any]) -> None:
     document = {
         "format": FORMAT,
@@ -111,12 +116,12 @@ def _applying(
     project: Path, source: Source, variants: Sequence[Variant]
 ) -> Iterator[tuple[Path, Variant, dict[str, Any]]]:
     """The records of these variants, for every architecture."""
-    by_key = {it.key: it for it in variants if not it.generic}
     for path in sorted(project.glob(f"tuning/*/{source.name}.json")):
         if not re.fullmatch(r"sm_[0-9]+|gfx[0-9a-f]+", path.parent.name):
             raise UserError(
                 f"{path.parent}: expected an architecture's name, such as sm_90"
             )
-        for key, record in read_records(path).items():
-            if key in by_key:
-                yield path, by_key[key], record
+        stored = read_records(path)
+        for it in variants:
+            if not it.generic and (record := record_of(it, stored)):
+                yield path, it, record

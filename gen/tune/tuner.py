@@ -91,7 +91,7 @@ class Tuner:
 
     def _stored(self, variant: Variant) -> dict[str, Any]:
         stored = records.read_records(self._path(variant))
-        return stored.get(variant.key, {"knobs": {}})
+        return records.record_of(variant, stored) or {"knobs": {}}
 
     def _digest(self, variant: Variant, knobs: Mapping[str, Value]) -> str:
         """Of the modules that `gen` writes for a record with these knobs."""

@@ -55,7 +55,7 @@ def test_the_documented_script_is_captured_and_then_runs_strictly(tmp_path, caps
     record = Path("tuning/sm_90/linear_attention.json")
     record.parent.mkdir(parents=True)
     record.write_text(blocks[record.as_posix()].replace("VARIANT", variant.name))
-    knobs = records.tuned_knobs(tmp_path, variant.source, {variant.name: variant}, [])
+    knobs = records.tuned_knobs(tmp_path, variant.source, [variant], [])
     assert knobs == {variant.name: {"sm_90": {"BLOCK_T": 32, "WARPS": 8}}}
 
 
@@ -79,6 +79,7 @@ def test_a_new_family_generates_dispatches_verifies_and_captures(tmp_path):
     )
     assert kernfit("capture", "use.py") == 0
     assert tomllib.loads(Path("kernels.toml").read_text())["affine"][1] == {
+        "name": "use",
         **{"dtype": "fp32", "cols": 24, "has_bias": True},
         **{"strides": {"x": {"rows": 40}}, "sample": {"rows": 2}},
     }
