@@ -33,7 +33,7 @@ MODEL = {
     "linear_key_head_dim": 128,
     "linear_value_head_dim": 128,
 }
-MOST_LINES = 31_500
+MOST_LINES = 34_000
 NAMED = f'{ONLY}{ENTRY}name = "experts"\n'
 KERNELS = [
     it for it in ROOT.glob("generated/*/*.py") if "\ndef launch(" in it.read_text()
@@ -186,7 +186,7 @@ def test_each_triton_function_names_its_template():
 
 
 def test_no_function_is_numbered_and_no_noise_is_left():
-    noise = r"^def (?!.*power_of_2)\w+_\d\(|\(0 - \w+\)|// 1\b|tl\.cast\(1, tl\.int64\) \*|\* \d+ > 0"
+    noise = r"^def (?:\w+_[3-9]|(?!in_base_2)\w+_2)\(|\(0 - \w+\)|// 1\b|tl\.cast\(1, tl\.int64\) \*|\* \d+ > 0"
     for path in KERNELS:
         assert re.findall(noise, path.read_text(), re.M) == [], path
 

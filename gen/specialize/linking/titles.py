@@ -7,7 +7,7 @@ import ast
 from collections.abc import Iterator, Mapping, Sequence
 
 from kernfit.specialize.kinds.spelling import bare
-from kernfit.specialize.nodes import ElementType, mentions, parts, spelling
+from kernfit.specialize.nodes import ElementType, callee, mentions, parts, spelling
 
 Functions = Mapping[str, ast.FunctionDef]
 
@@ -18,7 +18,7 @@ def constant_words(arguments: Mapping[str, ast.expr]) -> list[str]:
     for key, it in arguments.items():
         match getattr(bare(it), "value", None):
             case bool(value):
-                words += [key] * value
+                words += [key] * (value and not key.endswith("_ok"))
             case int(value):
                 words.append(f"{key}{value}".replace("-", "_minus"))
             case str(value) | ElementType(value):
@@ -71,9 +71,22 @@ def _traits(
         [f"of_{it}" for it in arguments],
         [f"with_{functions[it].name}" for it in mentions(function) if it in functions],
         [f"with_{it}" for it in parameters],
-        [f"in_{it.name}" for it in callers],
+        [f"with_{it[3:]}" for it in map(callee, ast.walk(function)) if it[:3] == "tl."],
+        [f"in_{functions[it].name}" for it in _reaching(identifier, functions)],
     ]
     return [(rank, it) for rank, words in enumerate(ranked) for it in words]
+
+
+def _reaching(identifier: str, functions: Functions) -> list[str]:
+    """Its callers, then theirs, and so on."""
+    found = [identifier]
+    for called in found:  # which grows on the way
+        found += [
+            k
+            for k, it in functions.items()
+            if k not in found and called in mentions(it)
+        ]
+    return found[1:]
 
 
 def _calls(node: ast.AST, identifier: str) -> Iterator[ast.Call]:
