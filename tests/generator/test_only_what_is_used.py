@@ -1,6 +1,7 @@
 """A variant holds no kernel that it never launches, or that a related one already has."""
 
 import ast
+import inspect
 import random
 from pathlib import Path
 
@@ -28,6 +29,15 @@ def functions(path):
     }
 
 
+def kernels(host):
+    """Those that a host function runs, itself or through the ones it calls."""
+    for it in ast.walk(ast.parse(inspect.getsource(host))):
+        if isinstance(it, ast.Call) and ast.unparse(it.func) == "plan.run":
+            yield host.__globals__[it.args[0].id].fn.__name__
+        elif isinstance(it, ast.Call) and it.args and ast.unparse(it.args[0]) == "plan":
+            yield from kernels(host.__globals__[it.func.id])
+
+
 def calls(subject):
     family, assumptions = subject.source.spec, subject.assumptions
     chance = random.Random(0)
@@ -53,12 +63,7 @@ def test_some_call_launches_each_kernel(job, monkeypatch):
     # GPU is cached, so this one is like no other test's.
     monkeypatch.setattr(subject.package.runtime("gpu"), "INTERPRETED", False)
     module = subject.tuned.get(job.architecture, subject.variant.name)
-    launch = functions(job.out / job.family / f"{module}.py")["launch"]
-    left = {
-        it.args[0].id
-        for it in ast.walk(launch)
-        if isinstance(it, ast.Call) and ast.unparse(it.func) == "plan.run"
-    }
+    left = set(kernels(subject.package.module(f"{job.family}.{module}").launch))
     assert left
     for case in calls(subject):
         try:
