@@ -49,7 +49,7 @@ def build_package(config: Config, warnings: list[str]) -> dict[str, str]:
         tuned[source] = {}
         for it in variants:
             modules[f"{it.label}.py"] = it, None
-            by_knobs: dict[str, str] = {}  # cards with the same knobs share a file
+            by_knobs: dict[str, str] = {}  # GPUs with the same knobs share a file
             for architecture, knobs in records.get(it.name, {}).items():
                 module = by_knobs.setdefault(repr(knobs), f"{it.name}__{architecture}")
                 tuned[source].setdefault(it.name, {})[architecture] = module

@@ -48,9 +48,9 @@ from kernfit.specialize.nodes import (
 from kernfit.specialize.scope import Scope
 from kernfit.templates._shared.assumptions import Product
 
-# What a specialized variant's heuristics count on; the generic one asks the card.
+# What a specialized variant's heuristics count on; the generic one asks the GPU.
 SHARED_MEMORY = 99 * 1024
-OF_THE_CARD = {"processors": 1, "shared_memory": 1, "cuda_capability": 0}  # at least
+OF_THE_GPU = {"processors": 1, "shared_memory": 1, "cuda_capability": 0}  # at least
 
 
 def render_variant(
@@ -129,7 +129,7 @@ def _declared(variant: Variant) -> Scope:
                 [*(fold(name(s), scope) for s in it.sizes), const(it.n)]
             )
     scope.bound["generic"] = const(variant.generic)
-    scope.kinds |= {it: whole(it, scope, 2**31 - 1, n) for it, n in OF_THE_CARD.items()}
+    scope.kinds |= {it: whole(it, scope, 2**31 - 1, n) for it, n in OF_THE_GPU.items()}
     if not variant.generic:
         scope.bound["shared_memory"] = const(SHARED_MEMORY)
     strided = _strided(family)
@@ -196,7 +196,7 @@ def _interface(variant: Variant) -> Interface:
         it.name for it in inputs if f"{it.name}_aligned" not in variant.assumptions
     ]
     return Interface(
-        [*names, *OF_THE_CARD],
+        [*names, *OF_THE_GPU],
         constexprs | {"generic", "index_bits"},
         [] if variant.generic else unaligned,
     )

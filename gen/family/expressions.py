@@ -18,7 +18,7 @@ from kernfit.templates._shared.arithmetic import ITEMSIZES
 
 FUNCTIONS = ("bit_length", "cdiv", "itemsize", "next_power_of_2")
 OF_THE_VARIANT = ("known", "ceiling")
-OF_THE_CARD = (
+OF_THE_GPU = (
     "processors",
     "shared_memory",
     "cuda_capability",
@@ -58,7 +58,7 @@ def checked(family: Family, path: Path) -> Family:
         _check(derived.expression, earlier, path)
     for rule in family.all(Rule):
         _check(rule.expression, earlier, path)
-    earlier |= {*OF_THE_CARD, *OF_THE_VARIANT, "stride", "tl"}
+    earlier |= {*OF_THE_GPU, *OF_THE_VARIANT, "stride", "tl"}
     for tensor in family.all(Tensor):
         earlier |= {tensor.name, *(f"{tensor.name}_stride_{it}" for it in tensor.dims)}
     for knob in family.all(Knob):

@@ -72,8 +72,8 @@ class Search:
         self.knobs = [
             it for it in family.all(Knob) if it.choices and it.name not in variant.knobs
         ]
-        card = {"processors": processors, "cuda_capability": cuda_capability}
-        self._values = _named(variant) | card
+        gpu = {"processors": processors, "cuda_capability": cuda_capability}
+        self._values = _named(variant) | gpu
 
     def _effective(self, knobs: Knobs) -> dict[str, Any]:
         values = dict(self._values)

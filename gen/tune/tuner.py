@@ -40,10 +40,10 @@ class Tuner:
     def __post_init__(self) -> None:
         everyone = [self.package] * self.compilers.size
         list(self.compilers.map(describe_gpu, everyone))
-        ((_, card),) = self.timer.map(describe_gpu, [self.package])
-        if isinstance(card, Crash):
-            raise UserError(f"the GPU cannot be used: {card.reason}")
-        self.card: dict[str, Any] = card
+        ((_, gpu),) = self.timer.map(describe_gpu, [self.package])
+        if isinstance(gpu, Crash):
+            raise UserError(f"the GPU cannot be used: {gpu.reason}")
+        self.gpu: dict[str, Any] = gpu
         self.slowness = max(1, 16 / self.compilers.size)
         self.pace = FIRST_PACE * self.slowness
         self._modules: dict[tuple[str, Knobs], str] = {}
@@ -61,8 +61,8 @@ class Tuner:
 
     def start(self, variant: Variant) -> Search:
         knobs = records.usable_knobs(variant, self._stored(variant))
-        card = self.card["processors"], self.card["cuda_capability"]
-        return Search(variant, knobs, *card)
+        gpu = self.gpu["processors"], self.gpu["cuda_capability"]
+        return Search(variant, knobs, *gpu)
 
     def run(self, searches: Sequence[Search], seconds: float) -> None:
         """Rounds, each of as many candidates as are likely to end in time."""
@@ -87,7 +87,7 @@ class Tuner:
 
     def _path(self, variant: Variant) -> Path:
         project = self.config.path.parent
-        return records.path_of(project, self.card["architecture"], variant.source)
+        return records.path_of(project, self.gpu["architecture"], variant.source)
 
     def _stored(self, variant: Variant) -> dict[str, Any]:
         stored = records.read_records(self._path(variant))
@@ -165,8 +165,8 @@ class Tuner:
         record = {
             "kernels": self._digest(search.variant, dict(search.best)),
             "samples": _samples(search.variant),
-            "card": self.card["card"],
-            "triton": self.card["triton"],
+            "card": self.gpu["card"],
+            "triton": self.gpu["triton"],
             "knobs": dict(search.best),
             "microseconds": round(best.time, 1),
             "untuned_microseconds": None if untuned.problem else round(untuned.time, 1),

@@ -1,7 +1,7 @@
 """The knobs of the kernels in `_shared/kernels/chunks`."""
 
 from kernfit.spec import Knob, cdiv, next_power_of_2
-from kernfit.templates._declarations.cards import TENSOR_MEMORY
+from kernfit.templates._declarations.gpus import TENSOR_MEMORY
 
 
 def products(

@@ -17,7 +17,7 @@ from kernfit.spec import (
     Slots,
     State,
 )
-from kernfit.templates._declarations.cards import TENSOR_MEMORY
+from kernfit.templates._declarations.gpus import TENSOR_MEMORY
 
 CALL: list[Declaration] = [
     Dtype("dtype", "of u and y"),

@@ -15,7 +15,9 @@ FAMILY = Family(
         *recurrences.HEADS,
         *recurrences.DECAYS,
         *recurrences.STATE_FLAGS,
-        *recurrences.properties(recurrences.GATED_ATTENTION, optional="per_channel initial_state"),
+        *recurrences.properties(
+            recurrences.GATED_ATTENTION, optional="per_channel initial_state"
+        ),
         Input("q", "B T H K"),
         Input("k", "B T H K"),
         Input("v", "B T HV V"),

@@ -59,7 +59,12 @@ FAMILY = Family(
         # For samples. A smaller one magnifies a first token whose q · k cancels.
         Scalar("eps", 1e-3),
         DerivedSize("D", "2 * H * K + HV * V"),
-        *recurrences.properties(recurrences.DELTA_RULE, recurrences.MIXER, "has_g has_A_log has_dt_bias l2norm", optional="per_channel"),
+        *recurrences.properties(
+            recurrences.DELTA_RULE,
+            recurrences.MIXER,
+            "has_g has_A_log has_dt_bias l2norm",
+            optional="per_channel",
+        ),
         *recurrences.never("has_conv_bias"),
         Input("qkv", "B T D"),
         Input("z", "B T HV V"),

@@ -28,7 +28,10 @@ FAMILY = Family(
         Rule("has_g or not per_channel", "per_channel is set; expected g too"),
         Rule("has_A_log or not has_dt_bias", "dt_bias is given; expected A_log too"),
         Rule("has_A_log or not bounded", "lower_bound is given; expected A_log too"),
-        *recurrences.properties(recurrences.DELTA_RULE, optional="has_g per_channel has_A_log has_dt_bias l2norm initial_state"),
+        *recurrences.properties(
+            recurrences.DELTA_RULE,
+            optional="has_g per_channel has_A_log has_dt_bias l2norm initial_state",
+        ),
         Input("q", "B T H K"),
         Input("k", "B T H K"),
         Input("v", "B T HV V"),

@@ -20,7 +20,7 @@ from kernfit.spec import (
     Switch,
     itemsize,
 )
-from kernfit.templates._declarations.cards import TENSOR_MEMORY
+from kernfit.templates._declarations.gpus import TENSOR_MEMORY
 
 
 def warps(

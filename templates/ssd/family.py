@@ -21,7 +21,9 @@ FAMILY = Family(
         Flag("has_skip", "D is given"),
         Flag("has_z", "z is given"),
         *recurrences.STATE_FLAGS,
-        *recurrences.properties(recurrences.SSD, optional="has_dt_bias labelled has_skip initial_state"),
+        *recurrences.properties(
+            recurrences.SSD, optional="has_dt_bias labelled has_skip initial_state"
+        ),
         *recurrences.never("A_is_log"),
         Input("v", "B T HV V", label="x"),
         Input("dt", "B T HV", "dt_dtype", aligned=False),

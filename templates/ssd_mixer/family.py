@@ -53,7 +53,12 @@ FAMILY = Family(
         DerivedSize("D", "HV * V + 2 * H * K"),
         DerivedSize("channels", "HV * V"),
         DerivedSize("width", "HV * V // max(1, norm_groups)"),
-        *recurrences.properties(recurrences.SSD, recurrences.MIXER, "has_dt_bias has_skip dt_softplus", optional="labelled"),
+        *recurrences.properties(
+            recurrences.SSD,
+            recurrences.MIXER,
+            "has_dt_bias has_skip dt_softplus",
+            optional="labelled",
+        ),
         Input("qkv", "B T D", label="xBC"),
         Input("z", "B T norm_groups width"),
         Input("dt", "B T HV", "dt_dtype", aligned=False),

@@ -1,4 +1,4 @@
-"""What heuristics know of a kind of card."""
+"""What heuristics know of a kind of GPU."""
 
 from kernfit.spec import Knob
 
