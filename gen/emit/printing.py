@@ -40,16 +40,18 @@ def imports(
         **more,
     }
     relative = "".join(
-        (
-            filled(f"from {module} import ({', '.join(sorted(names))})")
-            if len(line := f"from {module} import {', '.join(sorted(names))}") > WIDTH
-            else f"{line}\n"
-        )
+        _import_from(module, names)
         for module, names in sorted(origins.items(), key=_far_to_near)
         if names
     )
     switches = UNFORMATTED + "# isort: off\n" * bool(more)
     return switches + "\n".join(filter(None, ["".join(absolute), relative, check]))
+
+
+def _import_from(module: str, names: Collection[str]) -> str:
+    start, listed = f"from {module} import", ", ".join(sorted(names))
+    line = f"{start} {listed}"
+    return filled(f"{start} ({listed})") if len(line) > WIDTH else f"{line}\n"
 
 
 def _far_to_near(origin: tuple[str, object]) -> tuple[bool, str]:
