@@ -233,6 +233,7 @@ class Family:
     names axes that decide little: checks try each of their values, but not in pairs.
     Each of `independent` names sizes along which a call can be cut into separate calls,
     all in the same proportion, as in `"H HV"`. DTensors stay sharded along those.
+    The generic variants of families of one `kin` share each kernel that their templates do.
     """
 
     doc: str
@@ -241,6 +242,7 @@ class Family:
     relaxed: Mapping[str, float] = field(default_factory=dict)
     peripheral: Sequence[str] = ()
     independent: Sequence[str] = ()
+    kin: str = ""
 
     def all(self, kind: type[T]) -> list[T]:
         return [item for item in self.declarations if isinstance(item, kind)]

@@ -98,6 +98,8 @@ class Entry:
 
     def variants(self) -> list[Variant]:
         variants = list(self._unnamed())
+        if len({"index_bits" in it.assumptions for it in variants}) > 1:
+            variants = [replace(it, has_both_widths=True) for it in variants]
         if not self.title:
             return variants
         passes = dict.fromkeys(it.source for it in variants)

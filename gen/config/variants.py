@@ -29,7 +29,8 @@ class Variant:
     `knobs` are the ones that the config sets. `entry` says where it was requested, and
     `samples` are the values of open axes to tune it on. `title` is the entry's own name, if
     it has one. `words` spell the assumptions and knobs, and so does `key`, in one word:
-    tuning records go by that, whatever the variant is called.
+    tuning records go by that, whatever the variant is called. If its entry `has_both_widths`
+    of offsets, the kernels take the width as an argument, and so serve two variants.
     """
 
     source: Source
@@ -43,6 +44,7 @@ class Variant:
     title: str = ""
     words: Sequence[str] = ()
     key: str = ""
+    has_both_widths: bool = False
 
     @property
     def generic(self) -> bool:

@@ -3,24 +3,25 @@
 import ast
 import functools
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 from kernfit.family.jinja import environment
+from kernfit.specialize.syntax import source_lines
 
 _NAMED = re.compile(r"""\{%-?\s*(?:include|import|from|extends)\s+["']([^"']+)["']""")
 _DEFINITION = re.compile(r"(?m)^[ \t]*def ((?:\w|\{\{.*?\}\})+)\(")
 
 
 class Origins:
-    """Of one rendering. A name that several files define is that of the likest text."""
+    """Of some templates. A name that several files define is that of the likest text."""
 
-    def __init__(self, folder: Path, template: str, rendered: str) -> None:
-        self.lines = rendered.split("\n")
-        self.files = _reached(folder, template)
+    def __init__(self, templates: Iterable[tuple[Path, str]]) -> None:
+        self.files = {k: it for each in templates for k, it in _reached(*each).items()}
 
     def comment(self, function: ast.FunctionDef) -> str:
         written: ast.FunctionDef = vars(function)["written"]
-        own = {it.strip() for it in self.lines[written.lineno - 1 : written.end_lineno]}
+        own = {it.strip() for it in source_lines(written)}
         found = [
             (len(own & lines), path)
             for path, (names, lines) in self.files.items()

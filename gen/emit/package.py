@@ -26,7 +26,7 @@ from kernfit.emit.writer import is_foreign
 from kernfit.errors import UserError
 from kernfit.family import jinja
 from kernfit.family.loading import Source
-from kernfit.family.modules import copied_modules
+from kernfit.family.modules import DROP_IN, copied_modules
 from kernfit.processes import cores, end_with_parent
 from kernfit.spec import Value
 
@@ -62,13 +62,13 @@ def build_package(config: Config, warnings: list[str]) -> dict[str, str]:
         checks = _checks((it.title for it in variants), digests)
         table = render_table(source, variants, tuned[source], checks)
         around[f"{source.name}/table.py"] = table
-    around |= _surface([it for it in config.variants if not it.is_backward], digests)
+    around |= _surface(config, digests)
     for path in sorted(files.keys() & {*modules, *around}):
         raise UserError(f"a family's own file has the name of a generated one: {path}")
 
     # Tuned modules import from the others. Nothing in this order depends on the config's.
     paths = sorted(modules, key=lambda it: (modules[it][1] is not None, it))
-    done = _in_parallel([partial(_rendered, *modules[it]) for it in paths])
+    done = _in_parallel([partial(_rendered, config, *modules[it]) for it in paths])
     texts = {path: text for path, (text, _, _) in zip(paths, done, strict=True)}
     warnings += dict.fromkeys(it for _, _, said in done for it in said)
     warnings += _stale_records(config, tuned, texts)
@@ -81,11 +81,20 @@ def build_package(config: Config, warnings: list[str]) -> dict[str, str]:
     return files | around
 
 
-def _rendered(variant: Variant, knobs: Knobs | None) -> tuple[str, Module, list[str]]:
+def _rendered(
+    config: Config, variant: Variant, knobs: Knobs | None
+) -> tuple[str, Module, list[str]]:
     """A module on its own, as text and in parts, and the warnings about it."""
     said: list[str] = []
-    text = render_variant(variant, knobs, said)
+    text = render_variant(variant, knobs, said, _kin(config, variant))
     return text, parsed(text), said
+
+
+def _kin(config: Config, variant: Variant) -> list[Source]:
+    """The package's families and backward passes whose kernels this variant's serve."""
+    kin = variant.source.spec.kin if variant.generic else ""
+    found = [it for it in config.variants if kin and it.spec.kin == kin]
+    return sorted(found, key=lambda it: it.name)
 
 
 def _checks(titles: Iterable[str], digests: Mapping[str, str]) -> str:
@@ -126,12 +135,13 @@ def _exports(path: Path) -> list[str]:
     raise UserError(f"{path}: expected __all__, a list of the names that it offers")
 
 
-def _surface(sources: Sequence[Source], digests: Mapping[str, str]) -> dict[str, str]:
+def _surface(config: Config, digests: Mapping[str, str]) -> dict[str, str]:
     """`ops`, `nn` and `compat`: what the families offer, gathered."""
+    sources = [it for it in config.variants if not it.is_backward]
     gathered: dict[str, dict[str, list[str]]] = {"nn": {}}
     for source in sources:
-        for path in copied_modules(source):
-            if path.stem == "nn" or path.stem.startswith("compat_"):
+        for path in copied_modules(source, config.drop_ins):
+            if path.stem == "nn" or path.stem.startswith(DROP_IN):
                 module = path.stem.replace("_", "/", 1)
                 gathered.setdefault(module, {})[f"{source.name}.{path.stem}"] = (
                     _exports(path)
@@ -146,7 +156,9 @@ def _surface(sources: Sequence[Source], digests: Mapping[str, str]) -> dict[str,
         for module, exports in gathered.items()
     }
     return files | {
-        "compat/__init__.py": text("compat", peers=sorted(peers)),
+        "compat/__init__.py": text(
+            "compat", peers=sorted(peers), drop_ins=config.drop_ins
+        ),
         "ops.py": text("ops", families=[it.name for it in sources]),
         "__init__.py": text("init", check=CHECK, digests=digests),
     }

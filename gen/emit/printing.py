@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from kernfit.emit.filling import UNFORMATTED, WIDTH, filled
 from kernfit.specialize.linking.definitions import HOST_HELPERS
 from kernfit.specialize.nodes import mentions
-from kernfit.specialize.syntax import Note, drop_heading, is_docstring, remark
+from kernfit.specialize.syntax import Note, drop_heading, is_docstring, remark, remarked
 
 CHECK = "check_named"  # in a package's `__init__.py`
 
@@ -63,8 +63,25 @@ def _definition(
 ) -> Iterator[str]:
     for it in function.decorator_list:
         yield _remarked(f"@{ast.unparse(it)}", origin(function), "")
-    yield filled(f"def {function.name}({ast.unparse(function.args)}):")
-    yield from _lines(function.body, "    ")
+    yield filled(_header(function))
+    yield from _lines(_returning(function.body), "    ")
+
+
+def _returning(body: Sequence[ast.stmt]) -> Sequence[ast.stmt]:
+    """With `return value` for a last `x = value` and `return x`."""
+    match body:
+        case [
+            *before,
+            ast.Assign([ast.Name(x)], value) as last,
+            ast.Return(ast.Name(y)),
+        ]:
+            if x == y and not remark(body[-1]):
+                return [*before, remarked(ast.Return(value), remark(last))]
+    return body
+
+
+def _header(function: ast.FunctionDef) -> str:
+    return f"def {function.name}({ast.unparse(function.args)}):"
 
 
 def _tidy(body: Sequence[ast.stmt]) -> list[ast.stmt]:
@@ -89,6 +106,9 @@ def _lines(body: Sequence[ast.stmt], indent: str) -> Iterator[str]:
             shell = copy.copy(statement)
             shell.body, shell.lineno = [], 0
             yield _remarked(ast.unparse(shell).strip(), remark(statement), indent)
+            yield from _lines(statement.body, indent + "    ")
+        elif isinstance(statement, ast.FunctionDef):
+            yield filled(_header(statement), indent)
             yield from _lines(statement.body, indent + "    ")
         elif is_docstring(statement):
             text = ast.unparse(ast.Module([statement], []))

@@ -1,15 +1,18 @@
 """From a variant to the source of its module."""
 
 import ast
-from collections.abc import Mapping
+import functools
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Self
 
-from kernfit.config.variants import Variant, known_values, may_be_given
+from kernfit.config.variants import GENERIC, Variant, known_values, may_be_given
 from kernfit.emit.heading import heading
 from kernfit.emit.origins import Origins
 from kernfit.emit.printing import module_text
 from kernfit.errors import UserError
 from kernfit.family import jinja
+from kernfit.family.loading import Source
 from kernfit.family.reading import too_deep_for_python
 from kernfit.spec import (
     Derived,
@@ -33,8 +36,9 @@ from kernfit.specialize.algebra import product
 from kernfit.specialize.flow import fold_block
 from kernfit.specialize.fold import fold
 from kernfit.specialize.linking.closure import Interface
-from kernfit.specialize.linking.declared import stride, whole
+from kernfit.specialize.linking.declared import open_width, stride, whole
 from kernfit.specialize.linking.heuristics import heuristic_of
+from kernfit.specialize.linking.kin import Launch
 from kernfit.specialize.linking.link import Linker, contiguous
 from kernfit.specialize.nodes import (
     ElementType,
@@ -57,40 +61,72 @@ def render_variant(
     variant: Variant,
     tuned: Mapping[str, Value] | None = None,
     warnings: list[str] | None = None,
+    kin: Sequence[Source] = (),
 ) -> str:
-    """The module's text. The config's knobs override the `tuned` ones."""
-    source, context = variant.source, None
+    """The module's text. The config's knobs override the `tuned` ones.
 
-    def place(line: int, word: str) -> str:
-        if context is None:
-            return str(source.folder / "family.py")
-        exact = jinja.origin(source.folder, source.template, context, line)
-        return exact or jinja.locate(source.folder, source.template, word)
-
-    try:
-        linker, scope, statements = _started(variant, tuned)
+    The kernels of a generic variant also serve those of its `kin`, which includes its own.
+    """
+    launches = [it for source in kin for it in _generic_launches(source)]
+    with _Reading(variant) as reading:
+        linker, scope, statements = reading.start(tuned)
         top = heading(variant, scope, fixed_knobs(variant, scope))
-        context = _context(variant, scope)
-        rendered = jinja.render(source.folder, source.template, context)
-        linker.read(syntax.parse(rendered))
-        origins = Origins(source.folder, source.template, rendered)
-        text = module_text(linker.link(scope, statements), origins.comment)
-    except (RecursionError, MemoryError):  # the latter of the parser's own stack
-        raise too_deep_for_python(source.folder / source.template) from None
-    except SyntaxError as problem:
-        line = (problem.text or "").strip()
-        where = place(problem.lineno or 0, line)
-        raise UserError(f"{where}: {problem.msg}: {line}") from problem
-    except TemplateFault as fault:
-        where = (
-            f"{fault.file}:{fault.line}"
-            if fault.file
-            else place(fault.line, fault.word)
-        )
-        raise UserError(f"{where}: {fault.message} (in {variant.label})") from fault
+        origins = Origins((it.folder, it.template) for it in kin or [variant.source])
+        text = module_text(linker.link(scope, statements, launches), origins.comment)
     if warnings is not None:
-        warnings += [f"{place(line, '')}: {it}" for line, it in scope.notes.warnings]
+        warnings += [f"{reading.place(n, '')}: {it}" for n, it in scope.notes.warnings]
     return top + text
+
+
+@functools.lru_cache(maxsize=32)
+def _generic_launches(source: Source) -> list[Launch]:
+    with _Reading(Variant(source, GENERIC)) as reading:
+        linker, scope, statements = reading.start(None)
+        return linker.survey(scope, statements)
+
+
+class _Reading:
+    """Within this, a fault of the variant's template becomes a message with its place."""
+
+    def __init__(self, variant: Variant) -> None:
+        self.variant, self.source = variant, variant.source
+        self.context: dict[str, object] | None = None
+
+    def start(
+        self, tuned: Mapping[str, Value] | None
+    ) -> tuple[Linker, Scope, list[ast.stmt]]:
+        linker, scope, statements = _started(self.variant, tuned)
+        self.context = _context(self.variant, scope)
+        rendered = jinja.render(self.source.folder, self.source.template, self.context)
+        linker.read(syntax.parse(rendered))
+        return linker, scope, statements
+
+    def place(self, line: int, word: str) -> str:
+        folder, template = self.source.folder, self.source.template
+        if self.context is None:
+            return str(folder / "family.py")
+        exact = jinja.origin(folder, template, self.context, line)
+        return exact or jinja.locate(folder, template, word)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, _: object, fault: BaseException | None, __: object) -> None:
+        if isinstance(fault, RecursionError | MemoryError):  # of the parser's own stack
+            path = self.source.folder / self.source.template
+            raise too_deep_for_python(path) from None
+        if isinstance(fault, SyntaxError):
+            line = (fault.text or "").strip()
+            where = self.place(fault.lineno or 0, line)
+            raise UserError(f"{where}: {fault.msg}: {line}") from fault
+        if isinstance(fault, TemplateFault):
+            where = (
+                f"{fault.file}:{fault.line}"
+                if fault.file
+                else self.place(fault.line, fault.word)
+            )
+            label = self.variant.label
+            raise UserError(f"{where}: {fault.message} (in {label})") from fault
 
 
 def host_scope(
@@ -105,6 +141,8 @@ def _started(
 ) -> tuple[Linker, Scope, list[ast.stmt]]:
     scope, linker = _declared(variant), Linker([], _interface(variant))
     linker.start(scope)
+    if variant.has_both_widths:
+        open_width(scope, 32 if "index_bits" in variant.assumptions else 64)
     chosen = {**(tuned or {}), **variant.knobs}
     statements = [
         assign(
@@ -122,7 +160,10 @@ def _started(
 
 def _declared(variant: Variant) -> Scope:
     family = variant.source.spec
-    scope = known_values(family, variant.assumptions)
+    assumptions = dict(variant.assumptions)
+    if variant.has_both_widths:
+        assumptions.pop("index_bits", None)
+    scope = known_values(family, assumptions)
     for fact, it in variant.assumptions.items():
         if isinstance(it, Product):
             scope.bound[fact] = product(
@@ -199,4 +240,5 @@ def _interface(variant: Variant) -> Interface:
         [*names, *OF_THE_GPU],
         constexprs | {"generic", "index_bits"},
         [] if variant.generic else unaligned,
+        variant.source.folder.name,
     )

@@ -43,11 +43,10 @@ def parsed(text: str) -> Module:
             continue
         last = len(lines) if node is body[-1] else node.end_lineno
         own = "\n".join(lines[before.end_lineno : last]).strip("\n")
-        names = _names(node, [])
-        local = {it.id for it in names if isinstance(it.ctx, ast.Store)}
-        uses = {it.id for it in names} - local - {it.arg for it in node.args.args}
+        names = _outer_names(node)
+        uses = {it.id for it in names}
         for it in names:
-            it.id = keys.get(it.id, it.id) if it.id in uses else it.id
+            it.id = keys.get(it.id, it.id)
         name, node.name = node.name, ""
         keys[name] = function_digest(node)
         own = own.removeprefix(UNFORMATTED).lstrip("\n")
@@ -55,10 +54,19 @@ def parsed(text: str) -> Module:
     return Module("\n".join(lines[: body[0].end_lineno]), functions)
 
 
+def _outer_names(function: ast.FunctionDef) -> list[ast.Name]:
+    names = _names(function, [])
+    local = {it.id for it in names if isinstance(it.ctx, ast.Store)}
+    local |= {it.arg for it in function.args.args}
+    return [it for it in names if it.id not in local]
+
+
 def _names(node: ast.AST, found: list[ast.Name]) -> list[ast.Name]:
     for it in parts(node):
         if isinstance(it, ast.Name):
             found.append(it)
+        elif isinstance(it, ast.FunctionDef):
+            found += [ast.Name(it.name, ast.Store()), *_outer_names(it)]
         else:
             _names(it, found)
     return found

@@ -160,7 +160,9 @@ def _backward(family: Family, gradients: Backward) -> Family:
         for limits in (family.tolerance, family.relaxed)
     )
     items += gradients.declarations
-    return Family(family.doc, items, tolerance, relaxed, family.peripheral)
+    return Family(
+        family.doc, items, tolerance, relaxed, family.peripheral, kin=family.kin
+    )
 
 
 def _check(family: Family, path: Path) -> None:

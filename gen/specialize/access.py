@@ -49,7 +49,18 @@ def wide(index: ast.expr, scope: Scope) -> ast.expr:
     """An index that may be multiplied into an offset."""
     if scope.index_bits == 32 and kind_of(index).types <= {"int", "int32", "int64"}:
         return index
-    return cast(index, literal(f"int{scope.index_bits}"), False)
+    if scope.index_type is None:
+        return cast(index, literal(f"int{scope.index_bits}"), False)
+    own = kind_of(index)
+    if own.is_wide or own.types == {"int64"} and own.as_one is None:
+        return index
+    result = cast(index, scope.index_type, own.is_run_time)
+    return seen_as(result, replace(kind_of(result), is_wide=True))
+
+
+def _is_small(product: ast.expr) -> bool:
+    kind = kind_of(product)
+    return kind.types <= {"int", "int32"} and 0 <= kind.low <= kind.high < 2**31 - 1
 
 
 def offset(index: ast.expr, stride: ast.expr, scope: Scope) -> ast.expr:
@@ -59,6 +70,8 @@ def offset(index: ast.expr, stride: ast.expr, scope: Scope) -> ast.expr:
     if not variables and (n == 1 or integer(index) is not None):
         return binary(index, ast.Mult(), stride) if n != 1 else index
     if (times := integer(index)) is None or abs(n * times) >= 2**31:
+        if scope.index_type and _is_small(narrow := chain([index, *variables], n)):
+            return narrow
         index = wide(index, scope)
         if isinstance(index, ast.Constant):
             return chain(variables, n * value_of(index))
@@ -79,7 +92,7 @@ def held(stride: ast.expr, scope: Scope) -> ast.expr:
     if not scope.in_kernel:
         return stride
     (first, *others), n = factors(stride) if factors(stride)[0] else ([stride], 1)
-    dtype = literal(f"int{scope.index_bits}")
+    dtype = scope.index_type or literal(f"int{scope.index_bits}")
     return cast(chain([cast(first, dtype, False), *others], n), dtype, False)
 
 

@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import math
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -195,10 +196,10 @@ def compare(left: ast.expr, op: ast.cmpop, right: ast.expr) -> ast.expr:
         if b.value is None and (number or a.shape or a.parts is not None):
             undecided = kind_of(const(test(..., None)))
         return settled(ast.Compare(left, [op], [right]), undecided)
-    variables, n = factors(left)
-    if integer(right) == 0 and n > 1 and variables:
-        if all(kind_of(it).types == {"int"} for it in variables):  # cannot overflow
-            return compare(chain(variables, 1), op, right)
+    (xs, m), (ys, n) = factors(left), factors(right)
+    if xs and (ys or n == 0) and (common := math.gcd(m, n)) > 1:
+        if all(kind_of(it).types == {"int"} for it in xs + ys):  # cannot overflow
+            return compare(chain(xs, m // common), op, chain(ys, n // common))
     left, right, kind = operands(left, op, right, operations.comparison(op, a, b))
     return settled(ast.Compare(left, [op], [right]), kind)
 

@@ -149,7 +149,7 @@ def cast(
             return value
         if operations.survives(own, kind.types):
             kind = replace(own, types=kind.types, dtype=kind.dtype, text=None)
-            kind = replace(kind, as_one=None, constexpr=None)
+            kind = replace(kind, as_one=None, constexpr=None, is_wide=False)
             if own.value is not ...:
                 kind = ranged(kind.types, own.low, own.high)
         elif own.value is not ... and len(kind.types) == 1:

@@ -1,15 +1,15 @@
 """Folds statements in order: what is known flows on, and decided branches go."""
 
 import ast
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 
 from kernfit.specialize import variables
+from kernfit.specialize.comments import in_comment, in_docstring
 from kernfit.specialize.fold import condition, fold
 from kernfit.specialize.kinds.dtypes import POINTER
 from kernfit.specialize.kinds.kind import UNKNOWN
-from kernfit.specialize.kinds.spelling import bare, kind_of, loosened, text_of
+from kernfit.specialize.kinds.spelling import kind_of, loosened, text_of
 from kernfit.specialize.loops import Steps
 from kernfit.specialize.nodes import (
     TemplateFault,
@@ -22,7 +22,6 @@ from kernfit.specialize.nodes import (
     mentions,
     name,
     same,
-    spelling,
 )
 from kernfit.specialize.scope import Scope
 from kernfit.specialize.syntax import Note, code, drop_heading, ends, remark, remarked
@@ -40,7 +39,7 @@ def fold_block(body: Sequence[ast.stmt], scope: Scope) -> Statements:
     result: Statements = []
     for statement in body:
         if isinstance(statement, Note):
-            result.append(Note(_fill(statement.text, scope)))
+            result.append(Note(in_comment(statement.text, scope)))
             continue
         scope.notes.line = line = getattr(statement, "lineno", 0)
         try:
@@ -62,7 +61,8 @@ def fold_block(body: Sequence[ast.stmt], scope: Scope) -> Statements:
                 and _is_single(statement)
             ):
                 remarked(
-                    folded[-1], remark(folded[-1]) or _fill(remark(statement), scope)
+                    folded[-1],
+                    remark(folded[-1]) or in_comment(remark(statement), scope),
                 )
         result += folded
         if ends(folded):
@@ -72,18 +72,6 @@ def fold_block(body: Sequence[ast.stmt], scope: Scope) -> Statements:
 
 def _is_single(statement: ast.Assign) -> bool:
     return isinstance(statement.targets[0], ast.Name)
-
-
-def _fill(comment: str, scope: Scope) -> str:
-    """Put this variant's sizes into a shape comment such as `# [BLOCK, K]`."""
-
-    def size(word: re.Match[str]) -> str:
-        value = scope.lookup(word[0])
-        if value is None or not kind_of(value).whole:
-            return word[0]
-        return spelling(ast.unparse(bare(value) or value))
-
-    return re.sub(r"(?<= )\[.*?\]", lambda it: re.sub(r"\w+", size, it[0]), comment)
 
 
 def _statement(statement: ast.stmt, scope: Scope) -> Statements:
@@ -111,6 +99,8 @@ def _statement(statement: ast.stmt, scope: Scope) -> Statements:
             return _branch(statement, scope)
         case ast.For(ast.Name(), orelse=[]) | ast.While(orelse=[]):
             return _loop(statement, scope)
+        case ast.Expr(ast.Constant(str(text))):
+            return [ast.Expr(const(in_docstring(text, scope)))]
         case ast.Expr(ast.Constant()):
             return [statement]
         case ast.Expr(value):
@@ -194,6 +184,10 @@ def _branch(branch: ast.If, scope: Scope) -> Statements:
         result = fold_block(branch.body if known.truth else branch.orelse, scope)
     else:
         ways = [(scope.fork(), it) for it in (branch.body, branch.orelse)]
+        if isinstance(test, ast.Name) and known.is_constexpr and scope.in_kernel:
+            if not test.id.endswith(scope.mark):  # so it never changes
+                for (inner, _), truth in zip(ways, (True, False), strict=True):
+                    inner.truths = {**scope.truths, test.id: truth}
         ways = [(inner, fold_block(body, inner)) for inner, body in ways]
         result = [ast.If(condition(test), ways[0][1], ways[1][1])]
         going = [it for it in ways if not ends(it[1])] or ways[:1]

@@ -72,8 +72,13 @@ class Scope:
     mark: str = ""
     own: frozenset[str] = frozenset()  # the names that the function assigns anywhere
     ended: frozenset[str] = frozenset()  # masks that were set in a block that is over
+    truths: Mapping[str, bool] = field(
+        default_factory=dict
+    )  # of enclosing branches' tests
     grid: Kind = UNKNOWN
     notes: Notes = field(default_factory=Notes)
+    # The dtype of offsets, where one text serves both widths. All else is as for 64 bits.
+    index_type: ast.expr | None = None
 
     def fork(self) -> "Scope":
         return replace(self, bound=dict(self.bound), kinds=dict(self.kinds))

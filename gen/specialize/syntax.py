@@ -23,6 +23,12 @@ def remarked(statement: ast.stmt, text: str) -> ast.stmt:
     return statement
 
 
+def source_lines(function: ast.FunctionDef) -> list[str]:
+    """Of one that `parse` gave."""
+    lines: list[str] = vars(function)["lines"]
+    return lines[function.lineno - 1 : function.end_lineno]
+
+
 @functools.lru_cache(maxsize=32)
 def parse(source: str) -> list[ast.stmt]:
     """Remembered, as Jinja gives most variants of a family the same text."""
@@ -40,6 +46,7 @@ def parse(source: str) -> list[ast.stmt]:
                 for field in ("body", "orelse"):
                     setattr(statement, field, annotate(getattr(statement, field, [])))
                 match = re.search(r":\s+(# .*)", lines[statement.lineno - 1])
+                vars(statement)["lines"] = lines
             else:
                 last = lines[(statement.end_lineno or 0) - 1].encode()
                 match = re.search(r"(#.*)", last[statement.end_col_offset :].decode())

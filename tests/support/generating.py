@@ -119,7 +119,7 @@ class Project:
 def committed_generics():
     """Within this, a built-in family's generic variant is made once for all tests.
 
-    No config changes it. It is kept for as long as the committed ones stay the same, which
+    Of a config, only its kin in the package change it. It is kept for as long as the committed ones stay the same, which
     `make check` holds to the templates.
     """
     render = package.render_variant
@@ -127,10 +127,11 @@ def committed_generics():
     digest = hashlib.sha256(b"".join(it.read_bytes() for it in committed)).hexdigest()
     folder = ROOT / ".pytest_cache" / "generics" / digest[:16]
 
-    def recall_or_render(variant, *others):
-        if not variant.generic or variant.source.folder.parent != BUILT_IN:
+    def recall_or_render(variant, knobs, said, kin):
+        others, sources = (knobs, said, kin), [variant.source, *kin]
+        if not variant.generic or any(it.folder.parent != BUILT_IN for it in sources):
             return render(variant, *others)
-        path = folder / variant.source.name
+        path = folder / "+".join(it.name for it in sources)
         if not path.exists():
             folder.mkdir(parents=True, exist_ok=True)
             new = path.with_suffix(f".{os.getpid()}")

@@ -49,6 +49,7 @@ class Kind:
     multiple: int = 1
     equals: Monomial | None = None
     below: Monomial | None = None  # and it is not negative
+    is_wide: bool = False  # it is as wide as offsets, where their width is left open
 
     is_optional: bool = False  # it is a number, or else None
     holds: Types = ANY  # the dtypes that it names, or points at
@@ -123,6 +124,13 @@ def ranged(
     return Kind(types=types, value=value, low=low, high=high, multiple=abs(int(low)))
 
 
+def promoted(kind: Kind, *operands: Kind) -> Kind:
+    """Of an operation's result, which is no narrower than any operand."""
+    if kind.whole and any(it.is_wide for it in operands):
+        return replace(kind, is_wide=True)
+    return kind
+
+
 def of_value(value: Any, dtype: str | None = None) -> Kind:
     """A Python value, or with `dtype` a run-time scalar."""
     if isinstance(value, int):
@@ -179,6 +187,7 @@ def either(a: Kind, b: Kind) -> Kind:
     return Kind(
         types=a.types | b.types,
         is_optional=bool(optional) and all(optional),
+        is_wide=a.is_wide and b.is_wide,
         low=min(it.low for it in numbers),
         high=max(it.high for it in numbers),
         multiple=math.gcd(a.multiple, b.multiple) if a.whole and b.whole else 1,

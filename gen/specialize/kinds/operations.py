@@ -10,7 +10,7 @@ from typing import Any
 
 from kernfit.specialize.kinds import dtypes, ranges, shapes
 from kernfit.specialize.kinds.dtypes import POINTER, Rule, Types, only
-from kernfit.specialize.kinds.kind import UNKNOWN, Kind, of_value, ranged
+from kernfit.specialize.kinds.kind import UNKNOWN, Kind, of_value, promoted, ranged
 
 OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
     ast.Add: operator.add,
@@ -97,7 +97,7 @@ def arithmetic(op: ast.operator, a: Kind, b: Kind) -> Kind:
         kind = ranged(types)
     if a.inputs or b.inputs:
         kind = replace(kind, inputs=a.inputs | b.inputs)
-    return kind.shaped(shape)
+    return promoted(kind, a, b).shaped(shape)
 
 
 def _whole(op: ast.operator, a: Kind, b: Kind, types: Types) -> Kind:
@@ -193,7 +193,7 @@ def extreme(largest: bool, a: Kind, b: Kind) -> Kind:
     if hold(types, a, b):
         multiple = math.gcd(a.multiple, b.multiple)
         kind = ranged(types, pick(a.low, b.low), pick(a.high, b.high), multiple)
-    return kind.shaped(shapes.broadcast(a.shape, b.shape))
+    return promoted(kind, a, b).shaped(shapes.broadcast(a.shape, b.shape))
 
 
 def _widened(kind: Kind) -> Kind:

@@ -9,6 +9,7 @@ from kernfit.specialize.kinds import dtypes
 from kernfit.specialize.kinds.dtypes import NUMBERS, POINTER
 from kernfit.specialize.kinds.kind import Geometry, Kind, of_value
 from kernfit.specialize.kinds.spelling import argument, having, kind_of
+from kernfit.specialize.linking.declared import bits_of
 from kernfit.specialize.nodes import is_const, mentions, name, spelling
 from kernfit.specialize.scope import Scope
 
@@ -20,6 +21,7 @@ class Interface:
     names: Sequence[str]
     constexprs: Collection[str]
     unaligned: Collection[str]
+    family: str = ""
 
     def is_constexpr(self, identifier: str) -> bool:
         local = identifier not in self.names
@@ -42,11 +44,16 @@ class Closure:
         self._seen: dict[str, ast.expr | None] = {}
         variables = (getattr(self._on_host(it), "id", "") for it in steady)
         self._steady = {*steady, *variables}
+        self.index_type = host.index_type and self.passed(
+            "INDEX", host.index_type, True
+        )
 
     def _on_host(self, identifier: str) -> ast.expr | None:
         return self.rebound.get(identifier) or self.host.lookup(identifier)
 
     def lookup(self, identifier: str) -> ast.expr | None:
+        if identifier == "index_bits" and self.index_type:
+            return bits_of(self.index_type)
         if identifier not in self._seen:
             value = self._on_host(identifier)
             constexpr = self.interface.is_constexpr(identifier)
@@ -69,51 +76,25 @@ class Closure:
             variable = self.host.notes.fresh(title)
             self.values[variable] = value
         if constexpr:
-            self.constexprs.add(variable)
             kind = replace(
                 own.shaped(()), types=own.types & dtypes.CONSTEXPR, text=variable
             )
+            # Under the template's name, functions are alike in more kernels.
+            if title.isupper() and spelling(variable) != title:
+                variable = self.host.notes.fresh(title)
+                self.values[variable] = value
+            self.constexprs.add(variable)
         elif pointer:
             kind = replace(own, tensor=self._geometry(own.tensor))
         else:
-            kind = self._number(
+            kind = as_argument(
                 own.shaped(()), not self._steady.isdisjoint((variable, title))
             )
             if all(
-                self.interface.is_constexpr(spelling(it)) for it in self._names(value)
+                self.interface.is_constexpr(spelling(it)) for it in variables_in(value)
             ):
                 kind = replace(kind, constexpr=self.passed(title, value, True))
         return having(name(variable), kind)
-
-    def _names(self, value: ast.expr) -> list[str]:
-        """Without the functions that it calls."""
-        called = {
-            getattr(it.func, "id", "")
-            for it in ast.walk(value)
-            if isinstance(it, ast.Call)
-        }
-        return [it for it in mentions(value) if it not in called]
-
-    def _number(self, own: Kind, steady: bool) -> Kind:
-        widths = {"int32"} if own.low < 2**31 and own.high >= -(2**31) else set()
-        widths |= (
-            set() if dtypes.fits(own.low, own.high, frozenset({"int32"})) else {"int64"}
-        )
-        typed = {"int": widths, "float": {"float32"}, "bool": {"int1"}}
-        kind = replace(
-            own, types=frozenset().union(*(typed.get(it, {it}) for it in own.types))
-        )
-        if kind.whole:
-            least, most = dtypes.limits(kind.types)
-            kind = replace(kind, low=max(least, kind.low), high=min(most, kind.high))
-        if (
-            "int" in own.types
-            and own.low <= 1 <= own.high
-            and own.multiple == 1
-            and not steady
-        ):
-            kind = replace(kind, as_one=of_value(1))
-        return kind
 
     def _geometry(self, tensor: Geometry | None) -> Geometry | None:
         def inside(factor: ast.expr) -> ast.expr:
@@ -125,3 +106,34 @@ class Closure:
         products = map(factors, tensor.strides)
         strides = (chain([inside(it) for it in parts], n) for parts, n in products)
         return Geometry(tensor.sizes, tuple(strides))
+
+
+def variables_in(value: ast.expr) -> list[str]:
+    """Without the functions that it calls."""
+    called = {
+        getattr(it.func, "id", "") for it in ast.walk(value) if isinstance(it, ast.Call)
+    }
+    return [it for it in mentions(value) if it not in called]
+
+
+def as_argument(own: Kind, steady: bool) -> Kind:
+    """A number of Python's, once it is passed to a kernel."""
+    widths = {"int32"} if own.low < 2**31 and own.high >= -(2**31) else set()
+    widths |= (
+        set() if dtypes.fits(own.low, own.high, frozenset({"int32"})) else {"int64"}
+    )
+    typed = {"int": widths, "float": {"float32"}, "bool": {"int1"}}
+    kind = replace(
+        own, types=frozenset().union(*(typed.get(it, {it}) for it in own.types))
+    )
+    if kind.whole:
+        least, most = dtypes.limits(kind.types)
+        kind = replace(kind, low=max(least, kind.low), high=min(most, kind.high))
+    if (
+        "int" in own.types
+        and own.low <= 1 <= own.high
+        and own.multiple == 1
+        and not steady
+    ):
+        kind = replace(kind, as_one=of_value(1))
+    return kind

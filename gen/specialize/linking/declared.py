@@ -10,7 +10,7 @@ from kernfit.spec import Derived, Family, Input, Scalar, Size, State, Switch
 from kernfit.specialize.fold import fold
 from kernfit.specialize.kinds.dtypes import only
 from kernfit.specialize.kinds.kind import Kind, either, ranged
-from kernfit.specialize.kinds.spelling import kind_of
+from kernfit.specialize.kinds.spelling import having, kind_of
 from kernfit.specialize.nodes import expression, literal, mentions, name, same
 from kernfit.specialize.scope import Scope
 from kernfit.templates._shared.assumptions import Assumption, AtMost, Loose, MultipleOf
@@ -72,6 +72,19 @@ def known_values(family: Family, assumptions: Mapping[str, Assumption]) -> Scope
                 kind, equals=equals if kind.whole else None, text=derived.name
             )
     return scope
+
+
+def open_width(scope: Scope, bits: int) -> None:
+    """Makes the dtype of offsets a parameter. Launch code still knows `index_bits`."""
+    variable = scope.notes.fresh("INDEX")
+    kind = either(kind_of(literal("int32")), kind_of(literal("int64")))
+    scope.index_type = having(name(variable), replace(kind, text=variable))
+    scope.bound["index_bits"] = literal(bits)
+
+
+def bits_of(index_type: ast.expr) -> ast.expr:
+    bits = ast.Attribute(index_type, "primitive_bitwidth", ast.Load())
+    return having(bits, ranged(only("int"), 32, 64, 32))
 
 
 def whole(identifier: str, scope: Scope, most: float, least: int = 0) -> Kind:

@@ -2,11 +2,13 @@
 
 import ast
 import builtins
+import copy
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from kernfit.specialize.linking.closure import Interface as Interface
 from kernfit.specialize.linking.naming import named, part_blanks, unused, variable_names
+from kernfit.specialize.linking.nesting import launches
 from kernfit.specialize.linking.titles import constant_words, titles
 from kernfit.specialize.nodes import (
     MARK,
@@ -20,7 +22,7 @@ from kernfit.specialize.nodes import (
 )
 from kernfit.specialize.prune import Overlaps, prune
 from kernfit.specialize.scope import Notes, Scope
-from kernfit.specialize.syntax import Note, code, remarked
+from kernfit.specialize.syntax import Note, code, is_docstring
 from kernfit.templates._shared.assumptions import MultipleOf
 
 HOST_HELPERS = ("bit_length", "cdiv", "itemsize", "next_power_of_2")
@@ -45,6 +47,10 @@ class Definitions:
         self.workarounds: set[str] = set()  # by their names in the template
         self._constants: dict[str, list[str]] = {}
         self._order = {it: index for index, it in enumerate(["plan", *interface.names])}
+
+    def order_by(self, variables: Sequence[str]) -> None:
+        """Further ones that come first in signatures."""
+        self._order |= {it: n for n, it in enumerate(variables, len(self._order))}
 
     def close(
         self, statements: list[ast.stmt], mark: str, parameters: Collection[str] = ()
@@ -76,15 +82,24 @@ class Definitions:
         lists: Mapping[str, Collection[str]] | None = None,
         fixed: Mapping[str, ast.expr] | None = None,
         title: str = "",
+        spelled: Mapping[str, str] | None = None,
     ) -> str:
         """Add a form of a template's function, unless it is there.
 
         With `lists`, the decorator's, it is Triton's. `fixed` arguments help to name it.
+        `spelled` has names for variables that are not to keep their own.
         """
         title = title or written.name
-        function = self.define(title, parameters, body, constexprs, lists)
+        function = self.define(title, parameters, body, constexprs, lists, spelled)
         for identifier, other in self.emitted.items():
-            if same(other, function):
+            if other.name == title and same(
+                _undocumented(other), _undocumented(function)
+            ):
+                if not same(
+                    other, function
+                ):  # each put its own values in the docstring
+                    unfilled = [it for it in written.body if is_docstring(it)]
+                    other.body = unfilled + _undocumented(other).body
                 return identifier
         identifier = self.notes.fresh(title)
         vars(function)["written"] = written
@@ -99,10 +114,13 @@ class Definitions:
         body: Body,
         constexprs: Collection[str] = (),
         lists: Mapping[str, Collection[str]] | None = None,
+        spelled: Mapping[str, str] | None = None,
     ) -> ast.FunctionDef:
         used = [it for statement in body.statements for it in mentions(statement)]
         variables = [it for it in [*parameters, *used] if it not in self.emitted]
-        names = variable_names(variables, self.notes.views, body.overlaps)
+        names = variable_names(
+            variables, self.notes.views, body.overlaps, spelled or {}
+        )
         typed = [names[it] + ": tl.constexpr" * (it in constexprs) for it in parameters]
         (function,) = ast.parse(f"def _({', '.join(typed)}): ...").body
         assert isinstance(function, ast.FunctionDef)
@@ -138,6 +156,8 @@ class Definitions:
         wanted = titles(functions, self._constants)
         for identifier in list(functions)[:-1]:
             callers = [it for it in functions.values() if identifier in mentions(it)]
+            if any(map(launches, callers)):  # those will see the variables of `host`
+                callers.append(host)
             hidden = {it for caller in callers for it in mentions(caller)}
             hidden |= {it.arg for caller in callers for it in caller.args.args}
             title = wanted[identifier]
@@ -150,6 +170,12 @@ class Definitions:
             if not names.keys().isdisjoint(mentions(function)):
                 function.body = named(function.body, names)
         return [_forgetful(it) for it in functions.values()]
+
+
+def _undocumented(function: ast.FunctionDef) -> ast.FunctionDef:
+    result = copy.copy(function)
+    result.body = [it for it in function.body if not is_docstring(it)]
+    return result
 
 
 def _forgetful(function: ast.FunctionDef) -> ast.FunctionDef:
@@ -170,10 +196,12 @@ def undefined(variable: str, statements: Sequence[ast.stmt]) -> TemplateFault:
 
 def hints(parameters: Sequence[str], scope: Scope) -> list[ast.stmt]:
     """Triton finds multiples of 16 itself. Smaller ones it has to be shown."""
-    found = []
+    found: list[ast.stmt] = []
     for it in parameters:
         limit = scope.limits.get(it)
         if isinstance(limit, MultipleOf) and 1 < (n := limit.n & -limit.n) < 16:
-            hint = assign(it, expression(f"{it} // {n} * {n}"))
-            found.append(remarked(hint, "# exact; keeps accesses wide"))
-    return found
+            found.append(assign(it, expression(f"{it} // {n} * {n}")))
+    return found and [
+        Note("# These divide exactly, which keeps accesses wide."),
+        *found,
+    ]

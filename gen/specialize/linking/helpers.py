@@ -2,7 +2,7 @@
 
 import ast
 import functools
-from collections.abc import Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass, replace
 
 from kernfit.specialize.flow import fold_function
@@ -91,7 +91,9 @@ class Helpers:
         stated = operands_of(function)
         numbers = {k: it for k, it in fixed.items() if integer(it) is not None}
         numbers = {
-            k: it for k, it in numbers.items() if not k.isupper() and k not in stated
+            k: it
+            for k, it in numbers.items()
+            if k not in stated and (not k.isupper() or _only_indexes(function, k))
         }
         is_formula = not scope.in_kernel and not precise.has_effect
         if numbers and scope.in_kernel or is_formula:
@@ -163,6 +165,7 @@ class Helpers:
         inner = replace(
             scope, bound=dict(fixed), tensors={}, outer=outer, ended=frozenset()
         )
+        inner.truths = {}
         inner.mark, inner.kinds = mark, {k + mark: it for k, it in kinds.items()}
         if stated := operands_of(function):
             changing = assigned(function.body) & given.keys()
@@ -192,7 +195,9 @@ class Helpers:
             if k + mark in body.free or has_effect(it)
         }
         outer = [it for it in body.free if it not in passed]
-        outer.sort(key=self.constexprs.__contains__)
+        strides = _strides_of(passed, outer) if scope.in_kernel else {}
+        outer = [it for it in outer if it not in strides]
+        outer = [*strides, *sorted(outer, key=self.constexprs.__contains__)]
         if (key := (mark, *passed)) not in self._emitted:
             upper = {
                 k
@@ -206,6 +211,7 @@ class Helpers:
                 self.constexprs | upper if scope.in_kernel else (),
                 {} if scope.in_kernel else None,
                 folded.fixed,
+                spelled=strides,
             )
         return call(self._emitted[key], *passed.values(), *map(name, outer))
 
@@ -213,6 +219,32 @@ class Helpers:
 def sealed(operands: Mapping[str, ast.expr | None], outer: Lookup) -> Lookup:
     """What a function sees that states its operands."""
     return lambda it: outer(it) if it == "index_bits" else operands.get(it)
+
+
+def _only_indexes(function: ast.FunctionDef, parameter: str) -> bool:
+    """Whether each use is a whole index, where its value decides no more than an address."""
+    nodes = [it for statement in function.body for it in ast.walk(statement)]
+    indices = [
+        it
+        for node in nodes
+        if isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Tuple)
+        for it in node.slice.elts
+    ]
+    return all(it in indices for it in nodes if getattr(it, "id", "") == parameter)
+
+
+def _strides_of(passed: Arguments, outer: Collection[str]) -> dict[str, str]:
+    """Names for the outer strides of tensors that are passed: `x_stride_1` for `x=q`."""
+    others = set(map(spelling, outer))
+    names: dict[str, str] = {}
+    for parameter, value in passed.items():
+        tensor = kind_of(value).tensor
+        for dim, stride in enumerate(tensor.strides if tensor else ()):
+            variable = getattr(stride, "id", "")
+            owner, infix, _ = spelling(variable).partition("_stride_")
+            if infix and variable in outer and owner not in others:
+                names.setdefault(variable, f"{spelling(parameter)}_stride_{dim}")
+    return names
 
 
 def _vague(argument: ast.expr) -> ast.expr:
@@ -237,6 +269,9 @@ def _inlined(folded: Folded, given: Arguments, scope: Scope) -> ast.expr | None:
                 ):
                     return None
             value = renamed(value, {key + folded.mark: it for key, it in given.items()})
+            if isinstance(value, ast.IfExp) and isinstance(value.test, ast.Name):
+                if (truth := scope.truths.get(value.test.id)) is not None:
+                    value = value.body if truth else value.orelse
             if (tensor := kind_of(value).tensor) and tensor != folded.result.tensor:
                 return None
             return firm(value) if scope.in_kernel else value

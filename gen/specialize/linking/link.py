@@ -6,7 +6,7 @@ folded where it is used, and gets as parameters just the names that it still nee
 
 import ast
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from kernfit.errors import suggest
@@ -14,14 +14,19 @@ from kernfit.specialize.algebra import product
 from kernfit.specialize.flow import fold_function
 from kernfit.specialize.fold import fold
 from kernfit.specialize.kinds.dtypes import only
-from kernfit.specialize.kinds.kind import UNKNOWN, ranged
+from kernfit.specialize.kinds.kind import UNKNOWN, either, ranged
 from kernfit.specialize.kinds.spelling import having, kind_of, seen_as
 from kernfit.specialize.linking.arguments import defaults, operand, operands_of
 from kernfit.specialize.linking.closure import Closure, Interface
+from kernfit.specialize.linking.declared import bits_of
 from kernfit.specialize.linking.decorators import check_decorators, listed
 from kernfit.specialize.linking.definitions import Definitions, hints
 from kernfit.specialize.linking.helpers import Helpers, sealed
+from kernfit.specialize.linking.joint import JOINT, JointClosure
+from kernfit.specialize.linking.kin import Launch, Peers, common_order
+from kernfit.specialize.linking.nesting import nested
 from kernfit.specialize.linking.outer import check_assignments, outer_names
+from kernfit.specialize.linking.tuples import drop_unread
 from kernfit.specialize.nodes import (
     TemplateFault,
     assigned,
@@ -30,6 +35,7 @@ from kernfit.specialize.nodes import (
     const,
     effective,
     literal,
+    mentions,
     name,
     renamed,
     spelling,
@@ -61,12 +67,24 @@ def _reshaped(tensor: ast.expr, sizes: Sequence[ast.expr]) -> ast.expr:
     return seen_as(tensor, replace(own, tensor=laid_out))
 
 
+def _in_width(host: ast.FunctionDef, scope: Scope) -> ast.FunctionDef:
+    """`host` serves both widths of offsets, and the new `launch` gives it this variant's."""
+    host.name = "launch_with"
+    names = ", ".join(it.arg for it in host.args.args[1:])
+    dtype = f"tl.int{value_of(scope.bound['index_bits'])}"
+    (result,) = ast.parse(f"def launch({names}): {host.name}({dtype}, {names})").body
+    assert isinstance(result, ast.FunctionDef)
+    return result
+
+
 class Linker:
     """`start` gives a scope in which the knobs can be folded, before there is a template."""
 
     def __init__(self, module: Sequence[ast.stmt], interface: Interface) -> None:
         self.interface = interface
         self.functions: dict[str, ast.FunctionDef] = {}
+        self.kin: Sequence[Launch] = ()
+        self._surveyed: list[Launch] | None = None
         self.read(module)
 
     def read(self, module: Sequence[ast.stmt]) -> None:
@@ -84,20 +102,38 @@ class Linker:
         scope.notes.declared = frozenset(self.interface.names)
         self.host = scope
 
-    def link(self, scope: Scope, knobs: Sequence[ast.stmt]) -> list[ast.FunctionDef]:
-        """The module's functions. `knobs` compute those that are left to each call."""
+    def link(
+        self, scope: Scope, knobs: Sequence[ast.stmt], kin: Sequence[Launch] = ()
+    ) -> list[ast.FunctionDef]:
+        """The module's functions. `knobs` compute those that are left to each call.
+
+        With `kin`, which includes what this template launches, kernels serve all of those.
+        """
+        self.kin = kin
+        self.module.order_by([it + JOINT for it in common_order(kin)])
+        body = self.module.close(self._folded(scope, knobs), scope.mark)
+        parameters = ["plan", *(it for it in body.free if it in self.interface.names)]
+        width = mentions(scope.index_type) if scope.index_type else []
+        host = self.module.define("launch", [*width, *parameters], body)
+        functions = self.module.finished(host)
+        drop_unread(functions)
+        functions = nested(functions)
+        return [*functions, _in_width(host, scope)] if width else functions
+
+    def survey(self, scope: Scope, knobs: Sequence[ast.stmt]) -> list[Launch]:
+        """In place of `link`: what the template launches. No kernel is folded."""
+        self._surveyed = []
+        self._folded(scope, knobs)
+        return self._surveyed
+
+    def _folded(self, scope: Scope, knobs: Sequence[ast.stmt]) -> list[ast.stmt]:
         if "launch" not in self.functions:
             raise TemplateFault("the template defines no launch()", "def ")
         statements = self.functions.pop("launch").body
         self.outer = {*self.interface.names, *assigned(statements)}
         self.outer |= set(map(spelling, assigned(knobs)))
         self.host = scope = scope.fork()
-        statements = [*knobs, Note(), *fold_function(statements, scope)]
-        body = self.module.close(statements, scope.mark)
-        parameters = [it for it in body.free if it in self.interface.names]
-        return self.module.finished(
-            self.module.define("launch", ["plan", *parameters], body)
-        )
+        return [*knobs, Note(), *fold_function(statements, scope)]
 
     def _in_host(self, node: ast.Call, scope: Scope) -> ast.expr | None:
         match node:
@@ -133,7 +169,8 @@ class Linker:
             raise TemplateFault(f"scratch() has no keyword {it}", str(it))
         dtype = options.get("dtype") or literal("float32")
         sizes = [fold(it, scope) for it in node.args]
-        width = {"bits": const(32)} if scope.index_bits == 32 else {}
+        bits = bits_of(scope.index_type) if scope.index_type else const(32)
+        width = {"bits": bits} if scope.index_type or scope.index_bits == 32 else {}
         buffer: ast.expr = call(
             "plan.scratch", ast.List(sizes, ast.Load()), dtype, **width
         )
@@ -173,7 +210,12 @@ class Linker:
                 raise TemplateFault(f"the keyword {key} names nothing; {nearest}", key)
         if not title.isidentifier():
             raise TemplateFault(f"name is {title!r}; expected a Python name in quotes")
-        kernel, arguments = self._kernel(function, title, rebound, programs, scope)
+        offered = scope.fork(), rebound, kind_of(programs), self.interface
+        launch = Launch(function, title, *offered, self.functions)
+        if self._surveyed is not None:
+            self._surveyed.append(launch)
+            return effective(call("plan.run"))
+        kernel, arguments = self._kernel(launch)
         return having(
             effective(call("plan.run", name(kernel), programs, *arguments, **options)),
             UNKNOWN,
@@ -185,22 +227,23 @@ class Linker:
         used = set().union(*map(outer_names, self.functions.values()))
         return self.outer | used - self.functions.keys()
 
-    def _kernel(
-        self,
-        function: ast.FunctionDef,
-        title: str,
-        rebound: Mapping[str, ast.expr],
-        programs: ast.expr,
-        host: Scope,
-    ) -> tuple[str, list[ast.expr]]:
-        lists = listed(function)
-        closure = Closure(
-            host, rebound, self.interface, lists.get("do_not_specialize", ())
-        )
+    def _kernel(self, launch: Launch) -> tuple[str, list[ast.expr]]:
+        function, host, lists = launch.kernel, launch.host, listed(launch.kernel)
+        steady = lists.get("do_not_specialize", ())
+        closure: Closure | JointClosure
+        find: Callable[[str], ast.FunctionDef | None]
+        if self.kin:
+            peers = Peers(function, self.kin)
+            closure = JointClosure(launch, peers, steady)
+            title, find = peers.title, peers.function
+            grid = functools.reduce(either, (it.grid for it in peers.launches))
+        else:
+            closure = Closure(host, launch.rebound, self.interface, steady)
+            title, find, grid = launch.title, self.functions.get, launch.grid
         helpers = Helpers(self.module, closure.constexprs)
 
         def resolve(node: ast.Call, scope: Scope) -> ast.expr | None:
-            if helper := self._called(node, scope):
+            if helper := find(callee(node)):
                 return helpers.call(helper, node, scope, closure.lookup)
             if callee(node) in ("tl.associative_scan", "tl.reduce"):
                 return self._combining(node, scope)
@@ -209,7 +252,8 @@ class Linker:
         scope = Scope(
             {}, {}, host.limits, host.index_bits, {}, True, resolve, closure.lookup
         )
-        scope.on_host, scope.grid = closure.passed, kind_of(programs)
+        scope.index_type = closure.index_type
+        scope.on_host, scope.grid = closure.passed, grid
         scope.notes, scope.mark, line = host.notes, host.notes.fresh(), host.notes.line
         if stated := operands_of(function):
             found = {it: operand(function, it, closure.lookup) for it in stated}
@@ -230,7 +274,7 @@ class Linker:
             for key, names in lists.items()
         }
         kernel = self.module.emit(
-            function, free, body, closure.constexprs, marked, rebound, title
+            function, free, body, closure.constexprs, marked, launch.rebound, title
         )
         return kernel, [closure.values.get(it) or name(it) for it in free]
 

@@ -17,11 +17,14 @@ def unused(base: str, taken: Collection[str]) -> str:
 
 
 def variable_names(
-    variables: Iterable[str], views: Mapping[str, str], overlaps: Overlaps
+    variables: Iterable[str],
+    views: Mapping[str, str],
+    overlaps: Overlaps,
+    spelled: Mapping[str, str],
 ) -> dict[str, str]:
     """A view takes the name of the pointer that it narrows, once that is not needed."""
     variables = list(dict.fromkeys(variables))
-    names = {it: it for it in variables if MARK not in it}
+    names = {it: it for it in variables if MARK not in it and it not in spelled}
     shared: set[str] = set()
     for it in sorted(variables, key=lambda it: it in views):
         root = views.get(it, "")
@@ -29,7 +32,8 @@ def variable_names(
             shared.add(root)
             names[it] = names[root]
         elif it not in names:
-            names[it] = unused(spelling(it), {*names.values(), "tl", "triton"})
+            wanted = spelled.get(it) or spelling(it)
+            names[it] = unused(wanted, {*names.values(), "tl", "triton"})
     return names
 
 

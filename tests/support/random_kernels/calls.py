@@ -115,4 +115,4 @@ def entry(random, call, fixing):
     found["layout"] = {
         it: getattr(call, it) if random.random() < 0.85 else "dynamic" for it in "xw"
     }
-    return found | {"index_bits": random.choice([32, 32, 64])}
+    return found | {"index_bits": random.choice([32, 32, 64, [32, 64]])}
