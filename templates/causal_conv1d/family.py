@@ -61,6 +61,7 @@ FAMILY = Family(
     doc="y[t] = activation(bias + sum(weight[w] * x[t - W + 1 + w])) + residual[t]",
     independent=["B sequences pool_rows", "D"],
     tolerance={"float32": 1e-5, "float16": 1e-3, "bfloat16": 4e-3},
+    kin="delta_layer",
     declarations=[
         Dtype("dtype", "of x, the residual and the result"),
         Dtype("weight_dtype", "of the weight", default="dtype"),

@@ -40,6 +40,7 @@ FAMILY = Family(
     tolerance=recurrences.TOLERANCE,
     relaxed=recurrences.RELAXED,
     peripheral="W g_dtype beta_dtype weight_dtype norm_dtype A_dtype bias_dtype offsets".split(),
+    kin="delta_layer",
     declarations=[
         Dtype("dtype", "of qkv, z and the output"),
         Dtype("g_dtype", "of a", default="dtype"),

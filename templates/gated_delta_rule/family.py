@@ -9,6 +9,7 @@ FAMILY = Family(
     tolerance=recurrences.TOLERANCE,
     relaxed=recurrences.RELAXED,
     peripheral="g_dtype beta_dtype A_dtype bias_dtype offsets".split(),
+    kin="delta_layer",
     declarations=[
         Dtype("dtype", "of q, k, v and the output"),
         Dtype("g_dtype", "of g", default="float32"),

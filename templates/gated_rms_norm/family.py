@@ -46,6 +46,7 @@ FAMILY = Family(
     doc="(x / rms(x) * weight + bias) * activation(z), or the norm of x * activation(z)",
     independent=["outer", "inner", "groups channels"],
     tolerance={"float32": 1e-5, "float16": 1e-3, "bfloat16": 4e-3},
+    kin="delta_layer",
     declarations=[
         Dtype("dtype", "of x and the result"),
         Dtype("z_dtype", "of z", default="dtype"),

@@ -33,7 +33,7 @@ MODEL = {
     "linear_key_head_dim": 128,
     "linear_value_head_dim": 128,
 }
-MOST_LINES = 25_000
+MOST_LINES = 21_500
 NAMED = f'{ONLY}{ENTRY}name = "experts"\n'
 KERNELS = [
     it for it in ROOT.glob("generated/*/*.py") if "\ndef launch(" in it.read_text()
