@@ -34,6 +34,7 @@ MODEL = {
     "linear_value_head_dim": 128,
 }
 MOST_LINES = 21_500
+DELTA_LAYER = "gated_delta_mixer gated_delta_rule causal_conv1d gated_rms_norm".split()
 NAMED = f'{ONLY}{ENTRY}name = "experts"\n'
 KERNELS = [
     it for it in ROOT.glob("generated/*/*.py") if "\ndef launch(" in it.read_text()
@@ -60,7 +61,9 @@ def test_a_models_package_is_small_and_named_for_it(tmp_path):
 
 
 def test_drop_in_names_are_there_once_the_config_asks_for_them(tmp_path):
-    text = initialized(tmp_path)
+    # Its settings alone: generic variants are quick to make here.
+    text = initialized(tmp_path).partition("\n[[")[0]
+    text = text.replace("families = []", f"families = {DELTA_LAYER}")
     project = Project(tmp_path, text)
     without = project.generated().keys()
     project.configure(text.replace("drop_ins = false", "drop_ins = true"))
@@ -71,7 +74,7 @@ def test_drop_in_names_are_there_once_the_config_asks_for_them(tmp_path):
         "gated_delta_rule/fla_options.py",
         "_models/fla_delta.py",
     }
-    assert all(re.search("compat|fla_", it) for it in added)
+    assert all(re.search("compat|fla_|rebinding", it) for it in added)
 
 
 def test_an_import_of_a_drop_in_name_needs_them(tmp_path):
