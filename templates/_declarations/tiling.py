@@ -147,8 +147,8 @@ def _chunks(backward: bool) -> list[Knob]:
             f"T >= 1024 * (sequences if packed else {segments})",
             (True, False),
         ),
-        # The risk at which errors come near the tolerance: see conditioning.py.jinja.
-        Knob("MOST_RISK", "16.0 if PRECISION in ('split', 'ieee') else 8.0"),
+        # The amplification at which errors come near the tolerance: see conditioning.py.jinja.
+        Knob("MAX_AMPLIFICATION", "16.0 if PRECISION in ('split', 'ieee') else 8.0"),
         Knob("VALUES", "32 if KEYS <= 128 else 16"),  # a program's columns in float64
         Knob("STAGES", "3 if work == bfloat16 else 2", (1, 2, 3, 4)),
     ]
