@@ -28,15 +28,11 @@ families = []  # those that have tables below, or all if none has
 out = "generated"  # the package's folder, below this file
 targets = ["sm_90"]  # what `kernfit verify --compile` compiles for
 """
-# A transformers model calls none of those names.
-MODEL_STARTER = f"""{STARTER}\
-drop_ins = false  # true adds `compat`'s names, and what accelerates FLA's layers
-"""
 
 
-def current_text(path: Path, starter: str = STARTER) -> str:
+def current_text(path: Path) -> str:
     """The config's text, or the starter's if there is none yet."""
-    return read_text(path) if path.exists() else starter
+    return read_text(path) if path.exists() else STARTER
 
 
 def current_config(path: Path) -> Config:
@@ -74,16 +70,14 @@ def _inline(value: Any) -> Any:
 
 
 def append(
-    path: Path,
-    entries: Sequence[tuple[str, Table] | tuple[str, Table, str]],
-    starter: str = STARTER,
+    path: Path, entries: Sequence[tuple[str, Table] | tuple[str, Table, str]]
 ) -> None:
     """Write the config with these entries at its end, unless that would be invalid.
 
     An entry's third part is a comment for above it. They are added as text, because
     tomlkit moves tables of one name together.
     """
-    text = current_text(path, starter)
+    text = current_text(path)
     newline = match[0] if (match := re.search(r"\r\n?|\n", text)) else "\n"
     for family, table, *comments in entries:
         text = _with_family(text, family, newline)

@@ -10,7 +10,7 @@ from typing import Any
 
 from kernfit.config.entries import Entry
 from kernfit.config.naming import told_apart
-from kernfit.config.spelling import choice, lookup, named, whole, word
+from kernfit.config.spelling import lookup, named, whole, word
 from kernfit.config.targets import TARGETS
 from kernfit.config.variants import (
     GENERIC,
@@ -26,7 +26,7 @@ from kernfit.family.reading import conflict_hint, parse_toml, read_bytes
 
 FORMAT = 1
 MOST_VARIANTS = 10_000
-SETTINGS = ("drop_ins", "families", "format", "out", "targets")
+SETTINGS = ("families", "format", "out", "targets")
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,6 @@ class Config:
     sources: Sequence[Source]
     variants: Mapping[Source, Sequence[Variant]]
     warnings: Sequence[str]
-    drop_ins: bool = True
 
     def select(self, families: Sequence[str] = ()) -> list[Variant]:
         """The variants of these families, or of all."""
@@ -111,8 +110,6 @@ def parse_config(text: str, path: Path) -> Config:
             wanted = _names(settings, "families", list(families), list(families))
         targets = _names(settings, "targets", list(TARGETS), ["sm_90"])
         out = _out(settings.get("out", "generated"), path.parent)
-        with at("drop_ins"):
-            drop_ins = bool(choice(settings.get("drop_ins", True), (True, False)))
     wanted = with_dependencies(wanted, families)
     for entry in entries:
         if entry.source.name not in wanted:
@@ -128,7 +125,7 @@ def parse_config(text: str, path: Path) -> Config:
         for source in sources
         if source.folder.name in wanted
     }
-    return Config(path, out, targets, sources, variants, warnings, drop_ins)
+    return Config(path, out, targets, sources, variants, warnings)
 
 
 def _document(text: str, path: Path) -> dict[str, Any]:

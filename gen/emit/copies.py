@@ -7,13 +7,7 @@ from pathlib import Path
 from kernfit.config.reader import Config
 from kernfit.errors import UserError, quoted, suggest
 from kernfit.family.loading import MODELS, SHARED, Source
-from kernfit.family.modules import (
-    DROP_IN,
-    Import,
-    copied_modules,
-    package_imports,
-    read_module,
-)
+from kernfit.family.modules import Import, copied_modules, package_imports, read_module
 from kernfit.templates._models.known import SERVED_BY
 
 # Beside the families, in every package.
@@ -30,7 +24,6 @@ def runtime_files() -> dict[str, str]:
 def model_files(config: Config) -> dict[str, str]:
     """`accelerate`, with the kinds of layer whose families the package has."""
     held = {"_shared", *(it.name for it in config.variants)}
-    held |= {DROP_IN} if config.drop_ins else set()
     files: dict[str, str] = {}
     for root in ("__init__", "replacing", *sorted(set(SERVED_BY.values()))):
         modules, needs = _with_siblings(root)
@@ -46,17 +39,13 @@ def _model_module(name: str) -> tuple[str, list[ast.ImportFrom]]:
 
 
 def _with_siblings(root: str) -> tuple[list[str], set[str]]:
-    """A module of `_models` with those that it imports, and the folders that they need.
-
-    `DROP_IN` among those stands for the drop-in names.
-    """
+    """A module of `_models` with those that it imports, and the folders that they need."""
     modules, needs = [root], set()
     for name in modules:  # which grows on the way
         for it in _model_module(name)[1]:
             first = str(it.module).partition(".")[0]
             if it.level == 2:
                 needs.add(first)
-                needs |= {DROP_IN for each in it.names if each.name.startswith(DROP_IN)}
             elif it.level == 1 and first not in modules:
                 modules.append(first)
     return modules, needs
@@ -64,19 +53,15 @@ def _with_siblings(root: str) -> tuple[list[str], set[str]]:
 
 def family_files(source: Source, config: Config) -> dict[str, str]:
     """A family's plain modules. Refuses one that imports a family that is not there."""
-    for it in package_imports(source, config.drop_ins):
+    for it in package_imports(source):
         _check(it, config)
     return {
-        f"{source.name}/{it.name}": read_module(it)[0]
-        for it in copied_modules(source, config.drop_ins)
+        f"{source.name}/{it.name}": read_module(it)[0] for it in copied_modules(source)
     }
 
 
 def _check(wanted: Import, config: Config) -> None:
     name, known = wanted.parts[0], [it.name for it in config.sources]
-    is_drop_in = any(f"{it}_".startswith(DROP_IN) for it in wanted.parts[:2])
-    if is_drop_in and not config.drop_ins and not wanted.optional:
-        raise UserError(f"{wanted.place}: this import needs drop_ins = true")
     if wanted.optional or name in (*_ALWAYS, *known) or _is_users(config.out / name):
         return
     families = [it.name for it in config.sources if not it.is_backward]

@@ -26,7 +26,7 @@ from kernfit.emit.writer import is_foreign
 from kernfit.errors import UserError
 from kernfit.family import jinja
 from kernfit.family.loading import Source
-from kernfit.family.modules import DROP_IN, copied_modules
+from kernfit.family.modules import copied_modules
 from kernfit.processes import cores, end_with_parent
 from kernfit.spec import Value
 
@@ -140,8 +140,8 @@ def _surface(config: Config, digests: Mapping[str, str]) -> dict[str, str]:
     sources = [it for it in config.variants if not it.is_backward]
     gathered: dict[str, dict[str, list[str]]] = {"nn": {}}
     for source in sources:
-        for path in copied_modules(source, config.drop_ins):
-            if path.stem == "nn" or path.stem.startswith(DROP_IN):
+        for path in copied_modules(source):
+            if path.stem == "nn" or path.stem.startswith("compat_"):
                 module = path.stem.replace("_", "/", 1)
                 gathered.setdefault(module, {})[f"{source.name}.{path.stem}"] = (
                     _exports(path)
@@ -156,9 +156,7 @@ def _surface(config: Config, digests: Mapping[str, str]) -> dict[str, str]:
         for module, exports in gathered.items()
     }
     return files | {
-        "compat/__init__.py": text(
-            "compat", peers=sorted(peers), drop_ins=config.drop_ins
-        ),
+        "compat/__init__.py": text("compat", peers=sorted(peers)),
         "ops.py": text("ops", families=[it.name for it in sources]),
         "__init__.py": text("init", check=CHECK, digests=digests),
     }

@@ -11,7 +11,6 @@ from kernfit.family.loading import Source
 from kernfit.family.reading import read_source, too_deep_for_python
 
 NOT_COPIED = ("__init__.py", "family.py", "reference.py")
-DROP_IN = "compat_"  # and a library's name
 _parsed = functools.lru_cache(maxsize=512)(ast.parse)
 
 
@@ -29,27 +28,9 @@ class Import(NamedTuple):
         return self.parts[through_ops].removesuffix("_backward")
 
 
-def copied_modules(source: Source, drop_ins: bool = True) -> list[Path]:
-    """Without `drop_ins`, none that only serves other libraries' names."""
+def copied_modules(source: Source) -> list[Path]:
     files = [] if source.is_backward else sorted(source.folder.glob("*.py"))
-    modules = {it.stem: it for it in files if it.name not in NOT_COPIED}
-    if drop_ins:
-        return list(modules.values())
-    serving = _reached([it for it in modules if it.startswith(DROP_IN)], modules)
-    needed = _reached([it for it in modules if it not in serving], modules)
-    needed |= _reached([it for it in ("op", "nn") if it in modules], modules)
-    return [path for it, path in modules.items() if it in needed]
-
-
-def _reached(first: list[str], modules: Mapping[str, Path]) -> set[str]:
-    """These, and those that they import, directly or not."""
-    found = list(first)
-    for name in found:  # which grows on the way
-        for node in ast.walk(read_module(modules[name])[1]):
-            if isinstance(node, ast.ImportFrom) and node.level == 1:
-                names = [node.module] if node.module else [it.name for it in node.names]
-                found += [it for it in names if it in modules and it not in found]
-    return set(found)
+    return [it for it in files if it.name not in NOT_COPIED]
 
 
 def read_module(path: Path) -> tuple[str, ast.Module]:
@@ -63,9 +44,9 @@ def read_module(path: Path) -> tuple[str, ast.Module]:
         raise too_deep_for_python(path) from None
 
 
-def package_imports(source: Source, drop_ins: bool = True) -> Iterator[Import]:
+def package_imports(source: Source) -> Iterator[Import]:
     """What the family's modules import from the rest of the package."""
-    for path in copied_modules(source, drop_ins):
+    for path in copied_modules(source):
         nodes = list(ast.walk(read_module(path)[1]))
         tries = [it for it in nodes if isinstance(it, ast.Try) and it.handlers]
         tried = {statement for it in tries for statement in it.body}

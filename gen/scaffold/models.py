@@ -56,7 +56,7 @@ def add_model(path: Path, model: str, dtype: str | None) -> tuple[int, int]:
                 named.append(replace(variants[0], name=title))
                 new.append((family, {("name",): title} | table, comment))
         if new:
-            appending.append(path, new, appending.MODEL_STARTER)
+            appending.append(path, new)
     return len(new), len(wanted)
 
 

@@ -123,9 +123,9 @@ def _surrounds(module: nn.Module) -> bool:
 def _module_for(known: type) -> ModuleType:
     name = f"{__package__}.{SERVED_BY[_path(known)]}"
     if importlib.util.find_spec(name) is None:
-        is_fla = known.__module__.startswith("fla.")
-        advice = ", or drop_ins = true" if is_fla else ": see `kernfit init --model`"
-        raise NotUnderstood(f"this package lacks its families{advice}")
+        raise NotUnderstood(
+            "this package lacks its families: see `kernfit init --model`"
+        )
     return importlib.import_module(name)
 
 

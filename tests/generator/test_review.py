@@ -33,8 +33,7 @@ MODEL = {
     "linear_key_head_dim": 128,
     "linear_value_head_dim": 128,
 }
-MOST_LINES = 21_500
-DELTA_LAYER = "gated_delta_mixer gated_delta_rule causal_conv1d gated_rms_norm".split()
+MOST_LINES = 22_500
 NAMED = f'{ONLY}{ENTRY}name = "experts"\n'
 KERNELS = [
     it for it in ROOT.glob("generated/*/*.py") if "\ndef launch(" in it.read_text()
@@ -58,30 +57,6 @@ def test_a_models_package_is_small_and_named_for_it(tmp_path):
         "qwen3_5_prefill.py",
         "qwen3_5_prefill_index64.py",
     }
-
-
-def test_drop_in_names_are_there_once_the_config_asks_for_them(tmp_path):
-    # Its settings alone: generic variants are quick to make here.
-    text = initialized(tmp_path).partition("\n[[")[0]
-    text = text.replace("families = []", f"families = {DELTA_LAYER}")
-    project = Project(tmp_path, text)
-    without = project.generated().keys()
-    project.configure(text.replace("drop_ins = false", "drop_ins = true"))
-    added = project.generated().keys() - without
-    assert added >= {
-        "compat/fla.py",
-        "gated_delta_rule/compat_fla.py",
-        "gated_delta_rule/fla_options.py",
-        "_models/fla_delta.py",
-    }
-    assert all(re.search("compat|fla_|rebinding", it) for it in added)
-
-
-def test_an_import_of_a_drop_in_name_needs_them(tmp_path):
-    project = Project(tmp_path, 'drop_ins = false\nfamilies = ["mul_sum"]\n')
-    module = project.own_family() / "extra.py"
-    module.write_text("from ..solve_tril.compat_fla import solve_tril\n")
-    assert f"{module}:1: this import needs drop_ins = true" in project.refusal()
 
 
 def test_a_second_model_of_one_type_gets_other_names(tmp_path):
