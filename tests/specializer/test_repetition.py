@@ -21,10 +21,14 @@ FAMILY = Family(
 """
 SHARED = """
 @triton.jit
+def flipped(value, *, FLIPS=False):
+    return -value if FLIPS else value
+
+@triton.jit
 def each_row():
     row, i = tl.program_id(0), tl.arange(0, 8)
     i_ok = i < n
-    value = adjusted(load(source[row, i]), i, i_ok)
+    value = flipped(adjusted(load(source[row, i]), i, i_ok))
     if DOUBLES:
         value *= 2
     store(y[row, i], value + shift)
@@ -52,7 +56,7 @@ def negate():
 def launch():
     DOUBLES, shift, source = False, n, scratch(rows, n)
     negate[rows]()
-    each_row[rows]()
+    each_row[rows](FLIPS=True)
 """
 
 
@@ -78,7 +82,7 @@ def test_a_kin_has_one_kernel_that_does_what_each_template_says(tmp_path):
     x = torch.arange(15.0, device=DEVICE).view(5, 3).T
     w = torch.arange(10.0, device=DEVICE)[::2]
     assert ops.plain(x).tolist() == (2 * x + 1).tolist()
-    assert ops.weighed(x, w).tolist() == (5 - x * w).tolist()
+    assert ops.weighed(x, w).tolist() == (5 + x * w).tolist()
 
 
 @pytest.mark.host

@@ -43,6 +43,9 @@ class JointClosure:
             values = [it.lookup(identifier) for it in self.launches]
             if identifier in self.flags:
                 values = [it or const(False) for it in values]
+            if any(values):
+                pairs = zip(values, self.launches, strict=True)
+                values = [it or launch.default(identifier) for it, launch in pairs]
             self._seen[identifier] = (
                 self._joined(identifier, values, self._is_constexpr(identifier), steady)
                 if any(values)

@@ -41,9 +41,24 @@ class Launch:
 
     @functools.cached_property
     def _defaults(self) -> dict[str, ast.expr]:
-        """Of the kernel's operands."""
-        stated, given = operands_of(self.kernel), defaults(self.kernel)
-        return {k: it for k, it in given.items() if k in stated and is_const(it)}
+        return _operand_defaults(self.kernel)
+
+    def default(self, identifier: str) -> ast.expr | None:
+        """What this family's functions take for an operand that the launch lacks."""
+        stated = (
+            _operand_defaults(it).get(identifier) for it in self.functions.values()
+        )
+        found = {ast.dump(it): it for it in stated if it}
+        if len(found) > 1:
+            raise TemplateFault(
+                f"functions of one kin give {identifier} other defaults"
+            )
+        return next(iter(found.values()), None)
+
+
+def _operand_defaults(function: ast.FunctionDef) -> dict[str, ast.expr]:
+    stated, given = operands_of(function), defaults(function)
+    return {k: it for k, it in given.items() if k in stated and is_const(it)}
 
 
 class Peers:
