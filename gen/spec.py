@@ -253,7 +253,9 @@ class Family:
 
     def is_integer(self, tensor: Tensor) -> bool:
         dtype = self.axes.get(tensor.dtype)
-        return str(dtype.choices[0] if dtype else tensor.dtype).startswith("int")
+        return str(dtype.choices[0] if dtype else tensor.dtype).startswith(
+            ("int", "bool")
+        )
 
 
 @dataclass(frozen=True)

@@ -127,12 +127,21 @@ def _stale_records(
     return [stale_warning(*it) for it in stale.items()]
 
 
-def _exports(path: Path) -> list[str]:
+def _exports(path: Path, default: Sequence[str] = ()) -> list[str]:
     for statement in ast.parse(path.read_bytes(), path).body:
         match statement:
             case ast.Assign([ast.Name("__all__")], names):
                 return sorted(ast.literal_eval(names))
-    raise UserError(f"{path}: expected __all__, a list of the names that it offers")
+    if not default:
+        raise UserError(f"{path}: expected __all__, a list of the names that it offers")
+    return [*default]
+
+
+def _operations(source: Source) -> list[str]:
+    """The family's function, and whatever else its `op.py` lists."""
+    path = source.folder / "op.py"
+    listed = _exports(path, [source.name]) if path.is_file() else []
+    return sorted({source.name, *listed})
 
 
 def _surface(config: Config, digests: Mapping[str, str]) -> dict[str, str]:
@@ -157,7 +166,7 @@ def _surface(config: Config, digests: Mapping[str, str]) -> dict[str, str]:
     }
     return files | {
         "compat/__init__.py": text("compat", peers=sorted(peers)),
-        "ops.py": text("ops", families=[it.name for it in sources]),
+        "ops.py": text("ops", families={it.name: _operations(it) for it in sources}),
         "__init__.py": text("init", check=CHECK, digests=digests),
     }
 

@@ -176,7 +176,9 @@ def _declared(variant: Variant) -> Scope:
     strided = _strided(family)
     for tensor in family.all(Tensor):
         sizes = tuple(fold(name(dim), scope) for dim in tensor.dims)
-        found = contiguous(tensor.name, sizes, fold(name(tensor.dtype), scope))
+        is_bool = tensor.dtype == "bool"  # which in a template is Python's
+        dtype = const(ElementType("int1")) if is_bool else name(tensor.dtype)
+        found = contiguous(tensor.name, sizes, fold(dtype, scope))
         if tensor in strided:
             for fact, size in zip(_strides(tensor), sizes, strict=True):
                 scope.kinds[fact] = stride(fact, scope)

@@ -196,7 +196,7 @@ def _check(family: Family, path: Path) -> None:
         uses = [(Size, dim) for dim in tensor.dims]
         uses += [(Size, tensor.into)] if isinstance(tensor, Indices) else []
         for kind, name in [*uses, (Dtype, tensor.dtype), (Flag, tensor.when)]:
-            fixed = name is None or (kind is Dtype and name in ITEMSIZES)
+            fixed = name is None or (kind is Dtype and name in (*ITEMSIZES, "bool"))
             if not (
                 fixed
                 or name in derived

@@ -142,6 +142,8 @@ def leaves(value: Any, path: str = "") -> Iterator[tuple[str, Tensor]]:
             yield from leaves(it, f"{path}[{index}]")
     elif isinstance(value, Tensor):
         yield path, value
+    elif hasattr(value, "tensors"):
+        yield from leaves(value.tensors, f"{path}.tensors")
 
 
 def widened(tensor: Tensor) -> Tensor:

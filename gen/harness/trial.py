@@ -49,6 +49,7 @@ class Trial:
             for name, it in sampling.leaves(self.arguments)
             if not it.is_meta and any(it.untyped_storage() is own for own in storages)
         }
+        self.encoded = {it for it in self.states if ".tensors[" in it}
         self.assumptions, self.device, self.seed = assumptions, device, seed
         self.upstream: dict[str, Tensor] = {}
         self.through: list[torch.dtype] = []
@@ -64,6 +65,11 @@ class Trial:
         self._restore()
         with steering.steered(steering.Steering(choice, backend=runner, gpu=gpu)):
             results = self.evaluate(self.function, self.arguments)
+        states = [it.tensor for it in self.states.values()]
+        results = {  # the next run restores a state that is also a result
+            name: it.clone() if any(it is state for state in states) else it
+            for name, it in results.items()
+        }
         return Outcome(runner, results, (forced, gpu), self._storages())
 
     def replayed(self, outcome: Outcome) -> Outcome:
@@ -142,24 +148,51 @@ class Trial:
         self._restore()
         arguments = sampling.mapped(
             lambda it: it.clone() if (wide := sampling.widened(it)) is it else wide,
-            self.arguments,
+            self.arguments | self._first_decoded,
         )
         results, after = self.evaluate(reference, arguments), sampling.leaves(arguments)
-        return results, {name: it for name, it in after if name in self.states}
+        kept = {*self.states, *self._first_decoded} - self.encoded
+        return results, {name: it for name, it in after if name in kept}
+
+    def _decoded(self, storages: dict[str, Tensor]) -> dict[str, Tensor]:
+        """The plain states that an argument with `tensors` stands for, with these contents."""
+        if not self.encoded:
+            return {}
+        for name in self.encoded:
+            self.states[name].storage.copy_(storages[name])
+        return sampling.reference_of(self.source.folder).decoded(self.arguments)
+
+    @functools.cached_property
+    def _first_decoded(self) -> dict[str, Tensor]:
+        return self._decoded({name: it.before for name, it in self.states.items()})
 
     @functools.cached_property
     def changed(self) -> dict[str, Tensor]:
-        """For each state, a mask of the elements that the reference changes."""
+        """For each state, a mask of the elements that the reference changes. Any
+        element of an encoded one may."""
+        before = {name: it.within(it.before) for name, it in self.states.items()}
         return {
-            name: self._reference[1][name] != it.within(it.before)
-            for name, it in self.states.items()
+            name: (
+                torch.ones_like(it, dtype=torch.bool)
+                if name in self.encoded
+                else self._reference[1][name] != it
+            )
+            for name, it in (before | self._first_decoded).items()
+        }
+
+    def _compared(self, states: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Of a state only what changes, so that the rest cannot dilute an error. The rest
+        of a decoded one may be rounded anew, so it is compared too, apart."""
+        parts = {name: it[self.changed[name]] for name, it in states.items()}
+        return parts | {
+            f"the rest of {name}": states[name][~self.changed[name]]
+            for name in self._first_decoded
         }
 
     @functools.cached_property
     def truth(self) -> dict[str, Tensor]:
-        """Of a state only what changes, so that the rest cannot dilute an error."""
         results, states = self._reference
-        return results | {name: it[self.changed[name]] for name, it in states.items()}
+        return results | self._compared(states)
 
     def strays(self, outcome: Outcome) -> list[str]:
         """What changed in a state's storage, and should not have."""
@@ -181,10 +214,14 @@ class Trial:
         A gradient is no more exact than the least exact result that it comes through.
         """
         errors = {}
-        results = outcome.results | {
-            name: it.within(outcome.storages[name])[self.changed[name]]
+        states = {
+            name: it.within(outcome.storages[name])
             for name, it in self.states.items()
+            if name not in self.encoded
         }
+        results = outcome.results | self._compared(
+            states | self._decoded(outcome.storages)
+        )
         for name in self.truth | results:
             result, truth = results.get(name), self.truth.get(name)
             if result is None or truth is None:

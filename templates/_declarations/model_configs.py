@@ -10,7 +10,7 @@ from typing import Any
 from kernfit.errors import UserError, quoted
 from kernfit.spec import Size
 from kernfit.templates._declarations import recurrences
-from kernfit.templates.causal_conv1d.family import WINDOW
+from kernfit.templates.causal_conv1d.family import WIDTH
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class ShortConv:
 Layer = Delta | Mamba | ShortConv
 
 
-_AXES = {it.name: it for it in (*recurrences.HEADS, *WINDOW) if isinstance(it, Size)}
+_AXES = {it.name: it for it in (*recurrences.HEADS, WIDTH) if isinstance(it, Size)}
 MOST = 2**31 - 1  # of a size that its family does not limit
 MOST_VALUE_HEADS = 256  # to a key head of the delta rule
 

@@ -42,6 +42,10 @@ PROPERTIES = {
     "labelled": "a decay of 0 parts sequences within a row",
     "has_skip": "o gains `skip` times v",
     "initial_state": "a state may be given that is only read",
+    "cached": "the pool is the high plane of a cache's checkpoints",
+    "TAKES_FRESH": "some sequences may start from zero, whatever their rows hold",
+    "LISTED": "the sequences are those of a list. A mixer's launch() sets these two",
+    "batch_invariant": "no choice that changes a sequence's bits may depend on the batch",
 }
 DELTA_RULE = "erases weighs redoes"
 GATED_ATTENTION = "has_g"
@@ -187,5 +191,10 @@ REMEMBERS: list[Declaration] = [
     ),
 ]
 PAST = State(
-    "past", "pool_rows D history", "past_dtype", "remembers", label="conv_state"
+    "past",
+    "pool_rows D history",
+    "past_dtype",
+    "remembers",
+    layouts={"history_first": "pool_rows history D"},
+    label="conv_state",
 )

@@ -66,8 +66,11 @@ def columns(
     generic: bool,
     erases: bool,
     tensor_memory: bool,
+    batch_invariant: bool,
 ) -> int:
     """The narrowest tile whose programs all run at once, if there is one."""
+    if batch_invariant:
+        sweeps = 2 * processors
     if erases and tensor_memory and CHUNK == 16:
         return 32  # the split products of 64 columns overflow it
     if CHUNK < 64 or K > 128:
@@ -85,22 +88,32 @@ def columns(
 
 
 def parts(
-    T: int, KEYS: int, V: int, COLS: int, sweeps: int, processors: int, erases: bool
+    T: int,
+    KEYS: int,
+    V: int,
+    COLS: int,
+    sequences: int,
+    HV: int,
+    processors: int,
+    erases: bool,
 ) -> int:
     """Splitting a delta rule more than doubles its work, so it takes many parts to pay."""
     places = processors if erases or KEYS > 64 else 2 * processors
-    room = places // max(1, sweeps * cdiv(V, COLS))
+    room = places // max(1, max(1, sequences) * HV * cdiv(V, COLS))
     wanted = min(room, T // 256, 16)
     return wanted if wanted >= (4 if erases else 3) else 1
 
 
-def strip(V: int, K: int, sweeps: int, processors: int) -> int:
+def strip(
+    V: int, K: int, sequences: int, HV: int, processors: int, batch_invariant: bool
+) -> int:
     """The columns of a decoding program. A small batch is bound by latency."""
-    wanted = 16 if sweeps * V < 128 * processors else 32 if K > 128 else 64
+    small = sequences * HV * V < 128 * processors and not batch_invariant
+    wanted = 16 if small else 32 if K > 128 else 64
     return min(wanted, next_power_of_2(V))
 
 
-def _chunks(backward: bool) -> list[Knob]:
+def chunks(backward: bool = False, swept: str = "sequences") -> list[Knob]:
     turns = "(erases or per_channel) and " if backward else ""
     limit = "32 if B * T * HV >= 4096 * processors else 16" if backward else "16"
     registers = 128 if backward else 96
@@ -122,7 +135,8 @@ def _chunks(backward: bool) -> list[Knob]:
         Knob("SLICE", key_slice),
         Knob("TEAM_LIMIT", limit, (4, 8, 16, 32)),
         Knob("GROUP", head_group),
-        Knob("sweeps", f"{1 + backward} * sequences * HV"),
+        Knob("swept", swept),
+        Knob("sweeps", f"{1 + backward} * swept * HV"),
         Knob("PREPARE_WARPS", "4 if CHUNK == 64 else 2"),
         Knob(
             "PREPARE_REGISTERS",
@@ -144,7 +158,7 @@ def _chunks(backward: bool) -> list[Knob]:
         # Making descriptors takes a program a few microseconds, which only a long sweep repays.
         Knob(
             "TENSOR_MAPS",
-            f"T >= 1024 * (sequences if packed else {segments})",
+            f"T >= 1024 * (swept if packed else {segments}) and not batch_invariant",
             (True, False),
         ),
         # The amplification at which errors come near the tolerance: see conditioning.py.jinja.
@@ -154,15 +168,18 @@ def _chunks(backward: bool) -> list[Knob]:
     ]
 
 
-SWEEP = _chunks(False)
+SWEEP = chunks(False)
+FEW_TOKENS = "T <= (2 * sequences if packed else 4)"
+DECODING = Knob("decoding", FEW_TOKENS)
 STEP = [
-    Knob("decoding", "T <= (2 * sequences if packed else 4)"),
     Knob("TALL", "next_power_of_2(K)"),
     Knob("STRIP", strip, (8, 16, 32, 64, 128)),
-    Knob("STEP_WARPS", "max(1, min(8, STRIP * TALL // 2048))", (1, 2, 4, 8)),
+    # A mixer on a 16-bit state is bound by the work that each warp repeats.
+    Knob("of_warp", "4096 if stages and itemsize(state_dtype) == 2 else 2048"),
+    Knob("STEP_WARPS", "max(1, min(8, STRIP * TALL // of_warp))", (1, 2, 4, 8)),
 ]
 GRADIENTS = [
-    *_chunks(True),
+    *chunks(True),
     Knob("PAIR_DEPTH", "64 if CHUNK == 64 else 32", (64, 128)),
     Knob("PAIR_STAGES", "3", (1, 2, 3)),
     Knob("DEPTH", "16 if PRECISION == 'ieee' else CHUNK"),

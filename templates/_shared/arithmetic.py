@@ -4,6 +4,7 @@ ITEMSIZES = {
     "float16": 2,
     "bfloat16": 2,
     "float32": 4,
+    "int16": 2,
     "int32": 4,
     "int64": 8,
     "complex64": 8,

@@ -1,12 +1,15 @@
 """Argument checks that several operations share."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
 from typing import Any
 
 import torch
 
 from .signature import Operand, Signature, Tensors
+
+# Takes a call's inputs by name, and its facts.
+ValueCheck = Callable[[Mapping[str, Any], Mapping[str, Any]], None]
 
 PLAIN = frozenset([torch.Tensor, torch.nn.Parameter, type(None)])
 # Keywords that change the result, or where it goes, in some function of FLA's.
@@ -142,21 +145,29 @@ def pass_over(keywords: dict[str, Any]) -> None:
 
 
 def value_checks(
-    signature: Signature,
-) -> list[tuple[int, Callable[..., None], str, str]]:
-    """For `KERNFIT_CHECK`: an input's place, its check, its label and its size."""
+    signature: Signature, own: Mapping[str, ValueCheck]
+) -> list[tuple[int, ValueCheck]]:
+    """For `KERNFIT_CHECK`: an input's place, and its check."""
     states = [it for it in signature.inputs if it.name in signature.states]
-    checks: list[tuple[int, Callable[..., None], str, str]] = []
+
+    def along(check: Callable[..., None], it: Operand, size: str) -> ValueCheck:
+        return lambda tensors, facts: check(
+            tensors[it.name], facts[size], it.label, size
+        )
+
+    checks: list[tuple[int, ValueCheck]] = []
     for index, it in enumerate(signature.inputs):
         if size := signature.offsets.get(it.name):
-            checks.append((index, check_offsets, it.label, size))
+            checks.append((index, along(check_offsets, it, size)))
         size = signature.slots.get(it.name)
         if size and any(size in state.dims for state in states):
-            checks.append((index, check_slots, it.label, size))
+            checks.append((index, along(check_slots, it, size)))
+        if it.name in own:
+            checks.append((index, own[it.name]))
     return checks
 
 
-def _values(integers: torch.Tensor) -> list[int]:
+def values_of(integers: torch.Tensor) -> list[int]:
     """Read a tensor on the host. That synchronizes, so inside a graph it returns no values."""
     capturing = integers.is_cuda and torch.cuda.is_current_stream_capturing()
     return [] if capturing else integers.tolist()
@@ -164,7 +175,7 @@ def _values(integers: torch.Tensor) -> list[int]:
 
 def check_slots(slots: torch.Tensor, rows: int, label: str, _: str) -> None:
     seen: dict[int, int] = {}
-    for index, slot in enumerate(_values(slots)):
+    for index, slot in enumerate(values_of(slots)):
         if 0 <= slot < rows and seen.setdefault(slot, index) != index:
             raise ValueError(
                 f"{label}[{index}] is {slot}, as {label}[{seen[slot]}] is; "
@@ -176,7 +187,7 @@ def check_offsets(
     offsets: torch.Tensor, length: int, label: str = "offsets", size: str = "the length"
 ) -> None:
     previous = 0
-    for index, offset in enumerate(_values(offsets)):
+    for index, offset in enumerate(values_of(offsets)):
         if not previous <= offset <= length:
             raise ValueError(
                 f"{label}[{index}] is {offset}; expected {previous} to {length}, "

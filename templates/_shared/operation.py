@@ -1,11 +1,11 @@
 """An operation as PyTorch sees it: eager, differentiated or compiled."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
-from .checks import PLAIN, is_sharded, resolved
+from .checks import PLAIN, ValueCheck, is_sharded, resolved
 from .dispatch.dispatcher import Dispatcher
 from .dispatch.repeats import note_miss
 from .dispatch.steering import STEERING
@@ -25,7 +25,7 @@ class Operation:
     `describe(*tensors, *options)` puts a call in the kernels' terms; its annotations
     give the custom op's schema. `convert(*tensors)` may replace tensors with copies
     that kernels can read, but not a state. `around_backward` is described in
-    `gradients.Backward`, and `independent` in `Dispatcher`.
+    `gradients.Backward`, and `independent` and `checks` in `Dispatcher`.
     """
 
     def __init__(
@@ -36,10 +36,13 @@ class Operation:
         around_backward: Callable[..., Results] | None = None,
         *,
         independent: str | None = None,
+        checks: Mapping[str, ValueCheck] | None = None,
     ) -> None:
         assert package is not None
         self.describe, self.convert = describe, convert
-        self.forward = Dispatcher(package, self._describe, self.readable, independent)
+        self.forward = Dispatcher(
+            package, self._describe, self.readable, independent, checks
+        )
         self.backward = Backward(self.forward, describe, around_backward)
         self.custom_ops = CustomOps(self.forward, self.backward, describe)
         self._stateful = self.forward.signature.stateful()

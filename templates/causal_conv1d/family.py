@@ -52,10 +52,7 @@ GRADIENT_KNOBS = [
     Knob("UNROLL", "4 if LENGTH > 8 else 1", (1, 2, 4)),
     Knob("AHEAD", "4", (1, 2, 3, 4, 6)),
 ]
-WINDOW = [
-    Size("W", "width of the window", default=4, choices=(4, 2, 3, 5, 6, 7, 8)),
-    Size("history", "inputs that a state holds", samples=(7, 9), typical=4),
-]
+WIDTH = Size("W", "width of the window", default=4, choices=(4, 2, 3, 5, 6, 7, 8))
 
 FAMILY = Family(
     doc="y[t] = activation(bias + sum(weight[w] * x[t - W + 1 + w])) + residual[t]",
@@ -72,7 +69,8 @@ FAMILY = Family(
         Size("B", "batch", samples=(2, 1), typical=4, varies=True),
         Size("T", "tokens", samples=(70, 3, 1), typical=4096, varies=True),
         Size("D", "channels", samples=(20, 140), typical=8192),
-        *WINDOW,
+        WIDTH,
+        Size("history", "inputs that a state holds", samples=(7, 9), typical=4),
         Size("edges", "length of cu_seqlens", samples=(5, 2), typical=9, varies=True),
         Size(
             "pool_size", "states to choose from", samples=(5,), typical=128, varies=True
@@ -107,6 +105,7 @@ FAMILY = Family(
         ),
         DerivedSize("sequences", "edges - 1 if packed else B"),
         DerivedSize("pool_rows", "pool_size if pooled else sequences"),
+        Derived("LISTED", "False"),  # see sequences.py.jinja
         Derived("has_past", "in_place or initial_state"),
         DerivedSize("kept", "history if has_past else W"),
         Derived("final_dtype", "state_dtype if has_past else dtype"),

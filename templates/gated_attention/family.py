@@ -27,6 +27,7 @@ FAMILY = Family(
         Output("o", "B T HV V"),
         recurrences.FINAL,
         *tiling.SWEEP,
+        tiling.DECODING,
         *tiling.STEP,
     ],
 )

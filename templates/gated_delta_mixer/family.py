@@ -12,26 +12,23 @@ from kernfit.spec import (
     Scalar,
     Switch,
 )
-from kernfit.templates._declarations import recurrences, tiling
+from kernfit.templates._declarations import recurrences, serving, tiling
 from kernfit.templates.causal_conv1d import family as convolution
 from kernfit.templates.gated_rms_norm import family as norm
 
 
-def decoding(
-    T: int, packed: bool, sequences: int, TALL: int, WIDE: int, final_state: bool
-) -> bool:
-    """One program must hold a head's whole state, for the norm. It writes no final state."""
-    few = T <= (2 * sequences if packed else 4)
-    return few and TALL * WIDE <= 32768 and not final_state
-
-
-def members(
-    group: int, TALL: int, WIDE: int, sequences: int, H: int, processors: int
+def heads_at_once(
+    group: int,
+    TALL: int,
+    WIDE: int,
+    sequences: int,
+    H: int,
+    processors: int,
+    batch_invariant: bool,
 ) -> int:
     """The value heads that a decoding program holds at once: a small batch is bound by latency."""
-    return (
-        2 if group > 1 and TALL * WIDE <= 16384 and sequences * H <= processors else 1
-    )
+    small = sequences * H <= processors and not batch_invariant
+    return 2 if group > 1 and TALL * WIDE <= 16384 and small else 1
 
 
 FAMILY = Family(
@@ -39,7 +36,10 @@ FAMILY = Family(
     independent=[recurrences.BATCH],
     tolerance=recurrences.TOLERANCE,
     relaxed=recurrences.RELAXED,
-    peripheral="W g_dtype beta_dtype weight_dtype norm_dtype A_dtype bias_dtype offsets".split(),
+    peripheral=[
+        *"W g_dtype beta_dtype weight_dtype norm_dtype A_dtype bias_dtype offsets".split(),
+        *serving.PERIPHERAL,
+    ],
     kin="delta_layer",
     declarations=[
         Dtype("dtype", "of qkv, z and the output"),
@@ -53,18 +53,21 @@ FAMILY = Family(
         *recurrences.RATES,
         *recurrences.DECAYS,
         *recurrences.BOUND,
-        *convolution.WINDOW,
+        convolution.WIDTH,
+        serving.HISTORY,
         Flag("beta_activation", "of b", ("sigmoid", "twice_sigmoid")),
         Flag("activation", "of z", ("silu", "sigmoid")),
         *recurrences.REMEMBERS,
+        *serving.AXES,
         # For samples. A smaller one magnifies a first token whose q · k cancels.
         Scalar("eps", 1e-3),
         DerivedSize("D", "2 * H * K + HV * V"),
+        *serving.channels("0", "H * K", "2 * H * K"),
         *recurrences.properties(
             recurrences.DELTA_RULE,
             recurrences.MIXER,
             "has_g has_A_log has_dt_bias l2norm",
-            optional="per_channel",
+            optional=f"per_channel {serving.OPTIONAL}",
         ),
         *recurrences.never("has_conv_bias"),
         Input("qkv", "B T D"),
@@ -77,22 +80,27 @@ FAMILY = Family(
         Input("norm_weight", "V", "norm_dtype"),
         recurrences.PAST,
         *recurrences.SEQUENCES,
+        *serving.tensors("B T HV V"),
         Switch("saving"),
-        Output("y", "B T HV V"),
+        Output("y", "B T HV V", when="returns"),
         recurrences.FINAL,
         Output("unnormed", "B T HV V", "dtype", "saving", public=False),
-        *tiling.SWEEP,
+        *tiling.chunks(swept=serving.SWEPT),
         *norm.tiling("V"),
         Knob("FUSES_NORM", "True", (True, False)),
         Knob("TALL", "next_power_of_2(K)"),
         Knob("WIDE", "next_power_of_2(V)"),
-        Knob("decoding", decoding),
-        Knob("MEMBERS", members, (1, 2)),
+        *serving.knobs("beta_activation == 'twice_sigmoid'"),
+        # One program must hold a head's whole state, for the norm. It writes no final state.
+        Knob("can_step", "cached or TALL * WIDE <= 32768 and not final_state"),
+        Knob("MEMBERS", heads_at_once, (1, 2)),
+        Knob("V_FIRST", "in_place and pool_stride_K == 1"),
+        Knob("BAND_ROWS", "min(TALL, 64)"),
         Knob("STEP_WARPS", "max(2, MEMBERS * TALL * WIDE // 4096)", (4, 8, 16)),
         Knob(
             "sharable",
             "not generic and T == 1 and K == 128 and V == 128 and group >= 1 and group <= 2 "
-            "and history <= 4 and in_place and not packed and weight_dtype == dtype",
+            "and not (cached or has_fresh or batch_invariant) and history <= 4 and in_place and not packed and weight_dtype == dtype",
         ),
         Knob("SHARES_HEADS", "2 * sequences * HV <= processors", (True, False)),
     ],

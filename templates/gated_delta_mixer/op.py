@@ -2,12 +2,17 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from .._shared.cache import Cache, new_cache
 from .._shared.checks import flag, number
 from .._shared.operation import Operation, autocast
-from .._shared.recurrences import bound, count, pool_size, scaled, with_channels
+from .._shared.recurrences import bound, count, scaled, with_channels
+from .._shared.serving import CHECKS, describe_states, mix
 from .._shared.signature import Arguments
+
+__all__ = ["delta_cache", "gated_delta_mixer"]
 
 
 def gated_delta_mixer(
@@ -32,6 +37,13 @@ def gated_delta_mixer(
     lower_bound: float | None = None,
     activation: str = "silu",
     output_final_state: bool = False,
+    cache: Cache | None = None,
+    fresh: Tensor | None = None,
+    drafts: Tensor | None = None,
+    accepted: Tensor | None = None,
+    max_length: int | None = None,
+    batch_invariant: bool = False,
+    out: Tensor | None = None,
 ) -> Any:
     """All that lies between the projections of a Gated DeltaNet or KDA layer.
 
@@ -41,26 +53,60 @@ def gated_delta_mixer(
     `conv_state` and `state` come together. They are read, and then overwritten. With `slots`
     they are pools, of which sequence `i` uses row `slots[i]`; a slot outside them is padding.
 
+    A server passes a `cache` in their place. `fresh` sequences start from zero. The last `drafts`
+    tokens of each are tentative, and the next call says how many are `accepted`. `max_length`
+    saves launches, and with `batch_invariant` a sequence's bits depend on no other.
+
     With `output_final_state` the result is `(y, final state)`, both with gradients.
     """
     gates = beta_activation, precision, lower_bound, activation
-    y, final, _ = OPERATION(
-        (
-            *autocast(qkv, z),
-            a,
-            b,
-            conv_weight,
-            A_log,
-            dt_bias,
-            norm_weight,
-            conv_state,
-            cu_seqlens,
-            state,
-            slots,
-        ),
-        (key_heads, eps, scale, *gates, output_final_state),
+    weights = conv_weight, A_log, dt_bias, norm_weight
+    options = key_heads, eps, scale, *gates, output_final_state
+    y, final = mix(
+        OPERATION,
+        (*autocast(qkv, z), a, b),
+        weights,
+        (),
+        options,
+        conv_state,
+        state,
+        slots,
+        cu_seqlens,
+        cache,
+        fresh,
+        drafts,
+        accepted,
+        max_length,
+        batch_invariant,
+        out,
     )
     return (y, final) if output_final_state else y
+
+
+def delta_cache(
+    rows: int,
+    key_heads: int,
+    value_heads: int,
+    K: int,
+    V: int,
+    *,
+    width: int = 4,
+    per_channel: bool = False,
+    dtype: torch.dtype = torch.bfloat16,
+    max_drafts: int = 0,
+    device: Any = None,
+) -> Cache:
+    """Empty states for `gated_delta_mixer`. `width` is the convolution's, and `dtype` the inputs'."""
+    sizes = {
+        "rows": rows,
+        "key_heads": key_heads,
+        "value_heads": value_heads,
+        "K": K,
+        "V": V,
+    }
+    return new_cache(
+        sizes, width, flag("per_channel", per_channel), dtype, max_drafts, device
+    )
 
 
 def describe(
@@ -76,6 +122,15 @@ def describe(
     cu_seqlens: Tensor | None,
     pool: Tensor | None,
     slots: Tensor | None,
+    low_plane: Tensor | None,
+    past_keys: Tensor | None,
+    past_writes: Tensor | None,
+    past_decays: Tensor | None,
+    cursors: Tensor | None,
+    fresh: Tensor | None,
+    drafts: Tensor | None,
+    accepted: Tensor | None,
+    out: Tensor | None,
     key_heads: int,
     eps: float,
     scale: float | None,
@@ -84,12 +139,32 @@ def describe(
     lower_bound: float | None,
     activation: str,
     final_state: bool,
+    prefills: int,
+    batch_invariant: bool,
+    max_drafts: int,
 ) -> Arguments:
     count("key_heads", key_heads)
     per_channel = a.ndim > 3
     g = with_channels("a", a, "B, T, HV", per_channel)
     bias = with_channels("dt_bias", dt_bias, "HV", per_channel)
-    K = _key_size(qkv, z, key_heads) if qkv.ndim == 3 and z.ndim == 4 else 1
+    has_ranks = (
+        qkv.ndim == 3 and z.ndim == 4
+    )  # or else the checks name the one that has not
+    K = _key_size(qkv, z, key_heads) if has_ranks else 1
+    sizes = (qkv.shape[2], z.shape[2], K, z.shape[3]) if has_ranks else ()
+    past, states = describe_states(
+        sizes, past, pool, slots, cursors, drafts, prefills, batch_invariant, max_drafts
+    )
+    served = [
+        low_plane,
+        past_keys,
+        past_writes,
+        past_decays,
+        cursors,
+        fresh,
+        drafts,
+        accepted,
+    ]
     values: dict[str, Any] = {
         "H": key_heads,
         "K": K,
@@ -101,10 +176,12 @@ def describe(
         "precision": precision,
         "final_state": flag("output_final_state", final_state),
         **bound(lower_bound),
-        **pool_size(slots, pool, past),
+        **states,
     }
     weights = [conv_weight, A_log, bias, norm_weight]
-    return Arguments([qkv, z, g, b, *weights, past, cu_seqlens, pool, slots], values)
+    return Arguments(
+        [qkv, z, g, b, *weights, past, cu_seqlens, pool, slots, *served, out], values
+    )
 
 
 def _key_size(qkv: Tensor, z: Tensor, key_heads: int) -> int:
@@ -118,4 +195,4 @@ def _key_size(qkv: Tensor, z: Tensor, key_heads: int) -> int:
     return of_keys // (2 * key_heads)
 
 
-OPERATION = Operation(__package__, describe)
+OPERATION = Operation(__package__, describe, checks=CHECKS)

@@ -6,13 +6,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kernfit.templates._declarations import serving_reference as serving
 from kernfit.templates.causal_conv1d.reference import reference as convolution
 from kernfit.templates.gated_attention.reference import as_called
 from kernfit.templates.gated_delta_rule import reference as rule
 from kernfit.templates.gated_rms_norm.reference import reference as norm
 
+decoded = serving.decoded
+
 
 def reference(
+    qkv: Tensor, z: Tensor, a: Tensor, b: Tensor, *weights: Tensor, **keywords: Any
+) -> Any:
+    return serving.served(_chain, (qkv, z, a, b), weights, **keywords)
+
+
+def _chain(
     qkv: Tensor,
     z: Tensor,
     a: Tensor,
@@ -68,7 +77,7 @@ def reference(
 
 def fill(case: Any) -> dict[str, Tensor]:
     """Some heads forget in a few tokens, and some remember thousands."""
-    return {
+    return serving.fill(case) | {
         "A_log": torch.linspace(-1 if case.bounded else -6, 0, case.HV),
         "conv_weight": torch.randn(case.D, case.W) / 2,
     }
@@ -88,15 +97,13 @@ HARD_SIZES = rule.HARD_SIZES
 
 
 def arguments(case: Any) -> dict[str, Any]:
-    same = "qkv z conv_weight norm_weight activation eps cu_seqlens scale"
+    same = "qkv z conv_weight norm_weight activation eps scale"
     return {name: getattr(case, name) for name in same.split()} | {
         "a": as_called(case, case.g),
         "b": case.beta,
         "key_heads": case.H,
-        "conv_state": case.past,
-        "state": case.pool,
-        "slots": case.homes,
-        "output_final_state": case.final_state,
+        "out": case.out,
+        **serving.arguments(case),
         **rule.gates(case),
         "precision": case.precision,
     }

@@ -45,6 +45,7 @@ FAMILY = Family(
         Output("o", "B T HV V"),
         recurrences.FINAL,
         *tiling.SWEEP,
+        tiling.DECODING,
         *tiling.STEP,
     ],
 )

@@ -42,6 +42,7 @@ FAMILY = Family(
         recurrences.FINAL,
         Output("ungated", "B T HV V", "dtype", "has_ungated", public=False),
         *tiling.SWEEP,
+        tiling.DECODING,
         *tiling.STEP,
     ],
 )

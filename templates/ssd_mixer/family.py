@@ -7,12 +7,13 @@ from kernfit.spec import (
     Family,
     Flag,
     Input,
+    Knob,
     Output,
     Rule,
     Scalar,
     Size,
 )
-from kernfit.templates._declarations import recurrences, tiling
+from kernfit.templates._declarations import recurrences, serving, tiling
 from kernfit.templates.causal_conv1d import family as convolution
 from kernfit.templates.gated_rms_norm import family as norm
 
@@ -21,7 +22,10 @@ FAMILY = Family(
     independent=[recurrences.BATCH],
     tolerance=recurrences.TOLERANCE,
     relaxed=recurrences.RELAXED,
-    peripheral="W dt_dtype skip_dtype weight_dtype norm_dtype A_dtype bias_dtype offsets".split(),
+    peripheral=[
+        *"W dt_dtype skip_dtype weight_dtype norm_dtype A_dtype bias_dtype offsets".split(),
+        *serving.PERIPHERAL,
+    ],
     declarations=[
         Dtype("dtype", "of xBC, z and the output"),
         Dtype("dt_dtype", "of dt", default="dtype"),
@@ -32,7 +36,8 @@ FAMILY = Family(
         *recurrences.HEADS,
         *recurrences.RATES,
         *recurrences.STEPS,
-        *convolution.WINDOW,
+        convolution.WIDTH,
+        serving.HISTORY,
         Size(
             "norm_groups", "of channels, each with its norm", samples=(2, 1), typical=1
         ),
@@ -44,6 +49,7 @@ FAMILY = Family(
             "seq_idx is given with a state; expected cu_seqlens for that",
         ),
         *recurrences.REMEMBERS,
+        *serving.AXES,
         # For samples. A tiny one lets the norm magnify a token whose terms cancel.
         Scalar("eps", 1.0),
         Rule(
@@ -53,11 +59,13 @@ FAMILY = Family(
         DerivedSize("D", "HV * V + 2 * H * K"),
         DerivedSize("channels", "HV * V"),
         DerivedSize("width", "HV * V // max(1, norm_groups)"),
+        DerivedSize("decays", "1"),
+        *serving.channels("HV * V + H * K", "HV * V", "0"),
         *recurrences.properties(
             recurrences.SSD,
             recurrences.MIXER,
             "has_dt_bias has_skip dt_softplus",
-            optional="labelled",
+            optional=f"labelled {serving.OPTIONAL}",
         ),
         Input("qkv", "B T D", label="xBC"),
         Input("z", "B T norm_groups width"),
@@ -71,10 +79,13 @@ FAMILY = Family(
         recurrences.PAST,
         recurrences.LABELS,
         *recurrences.SEQUENCES,
-        Output("y", "B T norm_groups width"),
+        *serving.tensors("B T norm_groups width"),
+        Output("y", "B T norm_groups width", when="returns"),
         recurrences.FINAL,
-        *tiling.SWEEP,
+        *tiling.chunks(swept=serving.SWEPT),
         *tiling.STEP,
+        Knob("COPIES", "max(1, 32 * STEP_WARPS // STRIP)"),
+        *serving.knobs(),
         *norm.tiling("width"),
     ],
 )

@@ -3,8 +3,10 @@
 import math
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from .._shared.cache import Cache, new_cache
 from .._shared.checks import flag, number
 from .._shared.operation import Operation, autocast
 from .._shared.recurrences import (
@@ -12,10 +14,12 @@ from .._shared.recurrences import (
     count,
     for_each_channel,
     limits,
-    pool_size,
     step_sizes,
 )
+from .._shared.serving import CHECKS, describe_states, mix
 from .._shared.signature import Arguments
+
+__all__ = ["ssd_cache", "ssd_mixer"]
 
 
 def ssd_mixer(
@@ -42,6 +46,13 @@ def ssd_mixer(
     precision: str | None = None,
     A_is_log: bool = False,
     output_final_state: bool = False,
+    cache: Cache | None = None,
+    fresh: Tensor | None = None,
+    drafts: Tensor | None = None,
+    accepted: Tensor | None = None,
+    max_length: int | None = None,
+    batch_invariant: bool = False,
+    out: Tensor | None = None,
 ) -> Any:
     """All that lies between the projections of a Mamba-2 layer.
 
@@ -52,24 +63,51 @@ def ssd_mixer(
     `conv_state` and `state` come together. They are read, and then overwritten. With `slots`
     they are pools, of which sequence `i` uses row `slots[i]`; a slot outside them is padding.
 
+    A server passes a `cache` in their place. `fresh` sequences start from zero. The last `drafts`
+    tokens of each are tentative, and the next call says how many are `accepted`. `max_length`
+    saves launches, and with `batch_invariant` a sequence's bits depend on no other.
+
     With `output_final_state` the result is `(y, final state)`, both with gradients.
     """
     weights = conv_weight, conv_bias, A, D, dt_bias, norm_weight
     norm = groups if norm_groups is None else norm_groups, gate_first, eps
-    y, final = OPERATION(
-        (
-            *autocast(xBC, z),
-            dt,
-            *weights,
-            conv_state,
-            seq_idx,
-            cu_seqlens,
-            state,
-            slots,
-        ),
-        (groups, *norm, *limits(dt_limit), precision, A_is_log, output_final_state),
+    options = groups, *norm, *limits(dt_limit), precision, A_is_log, output_final_state
+    y, final = mix(
+        OPERATION,
+        (*autocast(xBC, z), dt),
+        weights,
+        (seq_idx,),
+        options,
+        conv_state,
+        state,
+        slots,
+        cu_seqlens,
+        cache,
+        fresh,
+        drafts,
+        accepted,
+        max_length,
+        batch_invariant,
+        out,
     )
     return (y, final) if output_final_state else y
+
+
+def ssd_cache(
+    rows: int,
+    groups: int,
+    heads: int,
+    N: int,
+    P: int,
+    *,
+    width: int = 4,
+    dtype: torch.dtype = torch.bfloat16,
+    max_drafts: int = 0,
+    device: Any = None,
+) -> Cache:
+    """Empty states for `ssd_mixer`. `width` is the convolution's, and `dtype` the inputs'."""
+    sizes = {"rows": rows, "groups": groups, "heads": heads, "N": N, "P": P}
+    return new_cache(sizes, width, False, dtype, max_drafts, device)
 
 
 def describe(
@@ -87,6 +125,15 @@ def describe(
     cu_seqlens: Tensor | None,
     pool: Tensor | None,
     slots: Tensor | None,
+    low_plane: Tensor | None,
+    past_keys: Tensor | None,
+    past_writes: Tensor | None,
+    past_decays: Tensor | None,
+    cursors: Tensor | None,
+    fresh: Tensor | None,
+    drafts: Tensor | None,
+    accepted: Tensor | None,
+    out: Tensor | None,
     groups: int,
     norm_groups: int,
     gate_first: bool,
@@ -96,6 +143,9 @@ def describe(
     precision: str | None,
     A_is_log: bool,
     final_state: bool,
+    prefills: int,
+    batch_invariant: bool,
+    max_drafts: int,
 ) -> Arguments:
     for name, it in {"xBC": xBC, "z": z, "dt": dt}.items():
         if it.ndim != 3:
@@ -114,23 +164,53 @@ def describe(
             f"z has {channels} channels; expected a multiple of dt's {heads} heads, "
             f"and of the norm's {norm_groups} groups"
         )
+    K, V = of_keys // (2 * groups), channels // max(1, heads)
+    past, states = describe_states(
+        (xBC.shape[2], heads, K, V),
+        past,
+        pool,
+        slots,
+        cursors,
+        drafts,
+        prefills,
+        batch_invariant,
+        max_drafts,
+    )
+    served = [
+        low_plane,
+        past_keys,
+        past_writes,
+        past_decays,
+        cursors,
+        fresh,
+        drafts,
+        accepted,
+    ]
     values = {
         "H": groups,
-        "K": of_keys // (2 * groups),
-        "V": channels // max(1, heads),
+        "K": K,
+        "V": V,
         "gate_first": flag("gate_first", gate_first),
         "A_is_log": flag("A_is_log", A_is_log),
         "eps": number("eps", eps),
         "precision": precision,
         "final_state": flag("output_final_state", final_state),
         **step_sizes(dt_min, dt_max),
-        **pool_size(slots, pool, past),
+        **states,
     }
     gate = z.detach().unflatten(2, (norm_groups, channels // norm_groups))
-    skip = for_each_channel(D, channels // max(1, heads))
+    skip = for_each_channel(D, V)
     weights = [conv_weight, conv_bias, A, skip, dt_bias, norm_weight]
     tensors = [xBC, gate, dt, *weights, past, seq_idx, cu_seqlens, pool, slots]
-    return Arguments(tensors, values, {"y": z.shape})
+    if out is not None:
+        if out.shape != z.shape:
+            raise ValueError(
+                f"out has shape {list(out.shape)}; expected z's, {list(z.shape)}"
+            )
+        out = out.unflatten(2, gate.shape[2:])
+    return Arguments([*tensors, *served, out], values, {"y": z.shape})
 
 
-OPERATION = Operation(__package__, describe, around_backward=adding_channels(6))
+OPERATION = Operation(
+    __package__, describe, around_backward=adding_channels(6), checks=CHECKS
+)

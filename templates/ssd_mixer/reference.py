@@ -5,12 +5,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kernfit.templates._declarations import serving_reference as serving
 from kernfit.templates.causal_conv1d.reference import reference as convolution
 from kernfit.templates.gated_rms_norm.reference import reference as norm
 from kernfit.templates.ssd import reference as ssd
 
+decoded = serving.decoded
+
 
 def reference(
+    xBC: Tensor, z: Tensor, dt: Tensor, *weights: Tensor | None, **keywords: Any
+) -> Any:
+    return serving.served(_chain, (xBC, z, dt), weights, **keywords)
+
+
+def _chain(
     xBC: Tensor,
     z: Tensor,
     dt: Tensor,
@@ -54,23 +63,25 @@ def fill(case: Any) -> dict[str, Tensor]:
     """The norm undoes what a long memory adds to all channels alike, and magnifies a token
     whose terms cancel. No bf16 chain has accurate gradients there."""
     A_log = torch.linspace(-1, 0, case.HV)
-    return ssd.fill(case) | {
-        "A": A_log if case.A_is_log else -A_log.exp(),
-        "skip": 1 + torch.rand(case.HV, case.V),
-        "conv_weight": torch.randn(case.D, case.W) / 2,
-    }
+    return (
+        ssd.fill(case)
+        | serving.fill(case)
+        | {
+            "A": A_log if case.A_is_log else -A_log.exp(),
+            "skip": 1 + torch.rand(case.HV, case.V),
+            "conv_weight": torch.randn(case.D, case.W) / 2,
+        }
+    )
 
 
 def arguments(case: Any) -> dict[str, Any]:
-    same = "conv_weight conv_bias norm_weight norm_groups gate_first eps cu_seqlens precision"
+    same = "conv_weight conv_bias norm_weight norm_groups gate_first eps precision"
     return {name: getattr(case, name) for name in same.split()} | {
         "xBC": case.qkv,
         "z": case.z.flatten(2),
         "groups": case.H,
         "A_is_log": case.A_is_log,
-        "conv_state": case.past,
-        "state": case.pool,
-        "slots": case.homes,
-        "output_final_state": case.final_state,
+        "out": None if case.out is None else case.out.flatten(2),
+        **serving.arguments(case),
         **ssd.scan(case),
     }

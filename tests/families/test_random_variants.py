@@ -18,6 +18,7 @@ from kernfit.harness.loading import load_package
 from kernfit.harness.trial import Trial
 from kernfit.spec import Input, Knob, Size
 from kernfit.templates._shared.assumptions import MultipleOf, Product
+from kernfit.templates._shared.journal import MANY
 from kernfit.verify.values import resampled_errors
 
 SOURCES = load_families(BUILT_IN)
@@ -55,6 +56,8 @@ def calls(draw, family):
         values["per_channel"] &= values["has_g"]
         values["has_dt_bias"] &= values["has_A_log"]
         values["bounded"] &= values["has_A_log"]
+    if values.get("prefills"):  # the counts between follow from the other sizes
+        values["prefills"] = MANY
     if "norm_groups" in values:
         values["norm_groups"] = 1
     if values.get("labelled"):

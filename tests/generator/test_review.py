@@ -33,7 +33,7 @@ MODEL = {
     "linear_key_head_dim": 128,
     "linear_value_head_dim": 128,
 }
-MOST_LINES = 22_500
+MOST_LINES = 26_500
 NAMED = f'{ONLY}{ENTRY}name = "experts"\n'
 KERNELS = [
     it for it in ROOT.glob("generated/*/*.py") if "\ndef launch(" in it.read_text()
@@ -56,6 +56,7 @@ def test_a_models_package_is_small_and_named_for_it(tmp_path):
         "qwen3_5_decode.py",
         "qwen3_5_prefill.py",
         "qwen3_5_prefill_index64.py",
+        "qwen3_5_verify.py",
     }
 
 

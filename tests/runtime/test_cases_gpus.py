@@ -242,7 +242,9 @@ def test_many_lengths_need_a_handful_of_versions_of_each_kernel(family):
     subject = Subject(next(it for it in jobs if it.family == family and it.shard == 0))
     spec, gpu = subject.source.spec, subject.gpu("sm_90", 132, 227 * 1024)
     sizes = [it.name for it in spec.all(Size) if it.varies]
-    sizes = [it for it in sizes if it not in ("edges", "pool_size", "inner")]
+    sizes = [
+        it for it in sizes if it not in ("edges", "pool_size", "inner", "prefills")
+    ]
     usual, versions = typical_case(spec, {}, {}).values, {}
     for length in LENGTHS[:: 5 if family in GATED else 1]:
         plan = subject.planner(Case({**usual, sizes[-1]: length}))(gpu)

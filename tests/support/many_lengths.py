@@ -19,6 +19,7 @@ from kernfit.harness.cases import STYLES, typical_case
 from kernfit.harness.loading import load_package
 from kernfit.harness.trial import Trial
 from kernfit.spec import Size
+from kernfit.templates._shared.journal import MANY
 
 GPU, STREAM = torch.device("cuda", 0), 77
 ADDRESSES = [(1 + it) << 48 for it in range(64)]
@@ -65,6 +66,7 @@ def install(package):
         counts[self.name][1] += 1
         return decided(self, *args)
 
+    dispatch.refuse_overlaps = lambda *_: None  # meta tensors all start at address 0
     workspaces, Dispatcher = [], dispatch.Dispatcher
     dispatched, Dispatcher.__call__ = Dispatcher.__call__, checked
     decided, Dispatcher._decide = Dispatcher._decide, decide
@@ -95,6 +97,8 @@ def main(config, calls, every):
             # The batch changes less often. At the most, offsets need 64 bits.
             if not index % 50:
                 sizes = {it: int(2 ** chance.uniform(0, 3)) for it in others}
+                if "prefills" in sizes:
+                    sizes["prefills"] %= MANY + 1
             sizes[length] = int(2 ** chance.uniform(0, 18))
             case = replace(typical_case(source.spec, assumed, sizes), style=style)
             trial = Trial(package, source, assumed, case, "meta")

@@ -5,14 +5,14 @@ import importlib
 import operator
 import os
 import threading
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from ..assumptions import Facts, broken, complaint
-from ..checks import check_states, common_device, value_checks
+from ..checks import ValueCheck, check_states, common_device, value_checks
 from ..launch.gpu import INTERPRETED, Gpu, gpu_of
 from ..launch.launcher import Launcher, Results
 from ..launch.plan import DoesNotFit, Plan
@@ -65,6 +65,7 @@ class Dispatcher:
     earlier ones only in sizes and strides is decided by a trace of theirs, if one holds.
 
     `independent` names a size along which a call can be cut into separate calls.
+    Under `KERNFIT_CHECK`, each of `checks` runs if the input of its name is given.
     """
 
     def __init__(
@@ -73,6 +74,7 @@ class Dispatcher:
         describe: Callable[[Tensors, Any], Arguments],
         readable: Callable[[Tensors], Tensors],
         independent: str | None = None,
+        checks: Mapping[str, ValueCheck] | None = None,
     ) -> None:
         table = importlib.import_module(".table", package)
         self.package = package
@@ -93,7 +95,7 @@ class Dispatcher:
         self.repeats: dict[Hashable, Any] = {}  # see repeats.py
         self._fingerprints = Fingerprints()
         self._lock = threading.Lock()
-        self._checked = value_checks(self.signature)
+        self._checked = value_checks(self.signature, checks or {})
 
     def __call__(
         self, tensors: Tensors, options: Hashable, found: Found | None = None
@@ -117,9 +119,10 @@ class Dispatcher:
         facts, spans = decision.call.facts, decision.call.spans
         if spans:
             refuse_overlaps(self.signature, tensors, spans, pointers)
-        for index, check, label, size in self._checked:
-            if (integers := tensors[index]) is not None and enabled("KERNFIT_CHECK"):
-                check(integers, facts[size], label, size)
+        for index, check in self._checked:
+            if tensors[index] is not None and enabled("KERNFIT_CHECK"):
+                names = (it.name for it in self.signature.inputs)
+                check(dict(zip(names, tensors, strict=False)), facts)
         return decision.run(tensors, pointers), facts
 
     def find(
@@ -136,7 +139,7 @@ class Dispatcher:
 
     def switches(self, decision: Decision, tensors: Tensors) -> list[str]:
         """The environment's variables that can change what this call does."""
-        checked = any(tensors[index] is not None for index, *_ in self._checked)
+        checked = any(tensors[index] is not None for index, _ in self._checked)
         strict = decision.variant.generic
         return ["KERNFIT_STRICT"] * strict + ["KERNFIT_CHECK"] * checked
 

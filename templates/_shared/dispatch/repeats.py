@@ -112,6 +112,8 @@ def _launches(it: Launcher, count: int, name: Name) -> Iterator[str]:
         if layout:
             yield f"t{operand} = {name(empty_on_gpu)}(*{name(layout)})"
             yield f"p{operand} = t{operand}.data_ptr()"
+        else:
+            yield f"p{operand} = 0"  # a workspace may hold only empty scratch
     yield f"stream = {name(current_stream)}({device})"
     for run, _, template, addresses in it.steps:
         known = {STREAM: "stream"}

@@ -208,6 +208,10 @@ def _load(plan: Plan, device: torch.device) -> bool:
     return True
 
 
+def _table(package: str | None, name: str) -> Any:
+    return importlib.import_module(f".{name}.table", package)
+
+
 def warm_up(
     package: str | None,
     operations: Mapping[str, Mapping[str, Any]],
@@ -217,11 +221,20 @@ def warm_up(
 ) -> int:
     """See `ops.warmup`."""
     known = [it for it in operations if not it.endswith("_backward")]
-    for name in names:
+    wanted: dict[str, set[str]] = {}  # each operation's variants, with "" for all
+    for label in names or known:
+        name, _, variant = str(label).partition("/")
         if name not in known:
             raise ValueError(
                 f"no operation {name!r}; this package has {', '.join(known)}"
             )
+        variants = [it.name for it in _table(package, name).VARIANTS if not it.generic]
+        if variant and variant not in variants:
+            raise ValueError(
+                f"{name} has no specialized variant {variant!r}; it has {', '.join(variants)}"
+            )
+        for each in [name, f"{name}_backward"][: 1 + bool(backward)]:
+            wanted.setdefault(each, set()).add(variant)
     if INTERPRETED:
         return 0
     device = torch.device("cuda" if device is None else device)
@@ -230,15 +243,13 @@ def warm_up(
     if device.index is None:
         device = torch.device("cuda", torch.cuda.current_device())
 
-    wanted = [*(names or known)]
-    wanted += [f"{it}_backward" for it in wanted if backward]
     waiting = []
     for name in filter(wanted.__contains__, operations):
-        table = importlib.import_module(f".{name}.table", package)
+        table = _table(package, name)
         waiting += [
             Warming(table, it, operations[name], gpu_of(device))
             for it in table.VARIANTS
-            if it.dispatched and not it.generic
+            if it.dispatched and not it.generic and wanted[name] & {"", it.name}
         ]
     return _compile(waiting, device)
 

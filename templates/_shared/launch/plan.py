@@ -18,12 +18,15 @@ TRITON_DTYPES = {
     "float32": tl.float32,
     "float16": tl.float16,
     "bfloat16": tl.bfloat16,
+    "bool": tl.int1,
+    "int16": tl.int16,
     "int32": tl.int32,
     "int64": tl.int64,
     "complex64": tl.uint64,
 }
 TORCH_DTYPES = {it: getattr(torch, name) for name, it in TRITON_DTYPES.items()}
 TORCH_DTYPES[tl.uint64] = torch.uint64
+_INTEGERS = torch.bool, torch.int32, torch.int64
 
 
 class DoesNotFit(RuntimeError):
@@ -75,6 +78,8 @@ class _StandIns:
 
     def __init__(self, signature: Signature, gpu: Gpu) -> None:
         self.operands = [*signature.inputs, *signature.given, *signature.outputs]
+        indices = {*signature.offsets, *signature.slots}
+        self.lines = {it.dims for it in signature.inputs if it.name in indices}
         self.is_amd, self.capability = gpu.is_amd, gpu.cuda_capability
         self.defaults = signature.placeholders() | vars(gpu)
         self.defaults["cuda_capability"] = self.capability
@@ -101,11 +106,14 @@ class _StandIns:
         return values
 
     def _buffer(self, operand: int, values: Facts) -> Buffer | None:
-        name, _, dtype, when, _ = self.operands[operand]
+        name, dims, dtype, when, _ = self.operands[operand]
         if when and not values[when]:
             return None
         element = TORCH_DTYPES[TRITON_DTYPES[values.get(dtype, dtype)]]
-        return Buffer(operand, element, values.get(f"{name}_aligned", True))
+        # Servers pass any slice of their integers for each sequence, so one compilation must serve all.
+        is_line = dims in self.lines and element in _INTEGERS
+        aligned = values.get(f"{name}_aligned", True) and not is_line
+        return Buffer(operand, element, aligned)
 
 
 _stand_ins = functools.cache(_StandIns)
@@ -165,8 +173,14 @@ class Plan:
         element = TORCH_DTYPES[dtype]
         nbytes = prod(shape) * element.itemsize
         narrow = self._stand_ins.is_amd and nbytes <= MAX_OFFSET
+        aligned = tuple(shape) != (0,)  # which stands in for an absent line of integers
         buffer = Buffer(
-            len(self._stand_ins.operands), element, True, self.workspace, nbytes, narrow
+            len(self._stand_ins.operands),
+            element,
+            aligned,
+            self.workspace,
+            nbytes,
+            narrow,
         )
         self.workspace += nbytes + -nbytes % 256
         return buffer
