@@ -7,6 +7,7 @@ from typing import Any
 
 from kernfit.spec import DYNAMIC
 from kernfit.templates._declarations.model_configs import Delta, Layer, Mamba, ShortConv
+from kernfit.templates._shared.journal import SHORT, input_ring
 
 Keys = dict[str, Any]  # a dot in a key is a dot in the TOML
 Entry = tuple[str, Keys, str]  # a family, its keys, and what it serves
@@ -27,6 +28,8 @@ def entries(layer: Layer, dtype: object) -> list[Entry]:
 
 def purpose(keys: Keys) -> str:
     """The end of an entry's name. Entries with one name share what kernels they can."""
+    if keys.get("cached"):
+        return "verify"
     return "decode" if keys.get("T") == 1 else "prefill"
 
 
@@ -71,6 +74,19 @@ _MIXING = ANY_LENGTH | _open("in_place remembers final_state")
 _WEIGHTS = _open("weight_dtype norm_dtype bias_dtype")
 
 
+def _verifying(family: str, mixer: Keys) -> Entry:
+    """One row's drafts. So few tokens need no kernels for chunks."""
+    keys = {k: it for k, it in mixer.items() if k != "layout.pool"}
+    flags = "packed in_place remembers pooled cached has_drafts has_accepted"
+    keys |= dict.fromkeys(flags.split(), True)
+    counts = "offsets slots_dtype drafts_dtype accepted_dtype"
+    keys |= dict.fromkeys(counts.split(), "int32")
+    keys |= {"T": f"at most {SHORT}", "history": input_ring(mixer["W"])}
+    keys |= {"state_dtype": "bfloat16", "layout.past": "history_first"}
+    keys["sample"] = [{"B": 1, "T": 4, "edges": 2}]
+    return family, keys, "Verifying drafts"
+
+
 def _convolution(D: int, W: int, bias: bool, activation: str | None) -> Keys:
     keys = {"D": D, "W": W, "history": W, "has_bias": bias, **_open("weight_dtype")}
     return keys | ({"activation": activation} if activation else {})
@@ -94,6 +110,7 @@ def _delta(it: Delta) -> list[Entry]:
     return [
         ("gated_delta_mixer", mixer | _MIXING, "Prefill and training"),
         ("gated_delta_mixer", mixer | {"remembers": True} | ONE_TOKEN, "Decoding"),
+        _verifying("gated_delta_mixer", mixer),
         (
             "causal_conv1d",
             _convolution(channels, it.W, False, "silu") | _CONVOLVING,
@@ -138,6 +155,7 @@ def _mamba(it: Mamba) -> list[Entry]:
         return [
             ("ssd_mixer", mixer | _MIXING, "Prefill and training"),
             ("ssd_mixer", mixer | {"remembers": True} | ONE_TOKEN, "Decoding"),
+            _verifying("ssd_mixer", mixer),
             *separate,
             ("gated_rms_norm", norm, ""),
         ]

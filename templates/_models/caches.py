@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .._shared.private_torch import assert_on_device
 from .bounds import Bounds, can_wait, find_bounds
+from .drafts import is_verify
 
 CONTINUED = (
     "a packed batch is given with a cache that holds earlier tokens; "
@@ -64,6 +65,14 @@ class Memory:
         self.in_place = not (
             torch.is_grad_enabled() or self.records or bounds.packed is None
         )
+        self.verifies = (
+            self.records
+            and self.started
+            and can_wait(x)
+            and not (torch.is_grad_enabled() or getattr(cache, "offloading", False))
+            and bounds.offsets is None
+            and is_verify(layer, self.length)
+        )
         if not self.started:
             # A compiled call leaves it to the next one to count the sequences.
             unpacked = bounds.packed is False
@@ -83,7 +92,7 @@ class Memory:
     def window(self, x: Tensor, width: int) -> Tensor:
         """The convolution's state, for a kernel to move past `x`, `[B, T, D]`."""
         if not self.started:
-            self._append(x.new_empty(self.rows, 0, x.shape[2]), width)
+            self.append(x.new_empty(self.rows, 0, x.shape[2]), width)
         self._count(self.length)
         return self.layer.conv_states[0]
 
@@ -100,10 +109,10 @@ class Memory:
             held = self.layer.conv_states[0]
             before = torch.nn.functional.pad(held, (width - held.shape[-1], 0))
         if self.bounds.offsets is None:
-            self._append(x, width)
+            self.append(x, width)
         else:
             offsets = _first(self.bounds.offsets, self.rows + 1)
-            self._append(_last_inputs(x[0], before, offsets, width), width)
+            self.append(_last_inputs(x[0], before, offsets, width), width)
             self._count(self.length - width)
         return None if before is None else before.contiguous()
 
@@ -131,7 +140,8 @@ class Memory:
         steps: list[slice | None] = [slice(t, t + 1) for t in range(bulk, self.length)]
         return [slice(bulk), *steps] if bulk else steps
 
-    def _append(self, x: Tensor, width: int) -> None:
+    def append(self, x: Tensor, width: int) -> None:
+        """To the convolution's state."""
         self.cache.update_conv_state(x.mT, self.index, conv_kernel_size=width)
 
     def _count(self, tokens: int) -> None:

@@ -1,5 +1,6 @@
 """What transformers passes to a recurrent layer besides its input: padding, packing, a cache."""
 
+import functools
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any
@@ -7,11 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._shared.cache import Cache
 from .._shared.launch.gpu import INTERPRETED
 from .._shared.recurrences import turned
 from ..causal_conv1d.op import causal_conv1d
 from .bounds import KEYWORD, Bounds, pack, unpack
 from .caches import Memory, bounds_with, given_cache
+from .drafts import verified
 from .parts import convolved_by, is_plain, taps
 
 Scan = Callable[..., tuple[Tensor, Tensor | None]]
@@ -81,7 +84,10 @@ class Call:
         self.x = pack(bounds, x) if self.early else x
         # The mixers have no gradients for an initial state, and only one final state.
         self.fusable = (
-            memory is None or memory.in_place or not (memory.started or memory.records)
+            memory is None
+            or memory.in_place
+            or memory.verifies
+            or not (memory.started or memory.records)
         )
 
     def packed(self, projected: Tensor) -> Tensor:
@@ -93,30 +99,33 @@ class Call:
             return unpack(self.bounds, projection(y), self.rows)
         return projection(unpack(self.bounds, y, self.rows) if self.late else y)
 
-    def states(
-        self, x: Tensor, shape: Callable[[], Sequence[int]], v_first: bool = False
-    ) -> dict[str, Any]:
-        """The keywords of a mixer that convolves `x`. `shape()` is one cached state's.
+    def mix(
+        self,
+        mixer: Callable[..., Any],
+        tokens: Sequence[Tensor],
+        shape: Callable[[], Sequence[int]],
+        new_cache: Callable[..., Cache],
+        v_first: bool = False,
+    ) -> Tensor | None:
+        """`mixer(*tokens, **keywords)`, which convolves the first. None if it cannot serve.
 
-        A `v_first` cache holds each state transposed.
+        `shape()` is one cached state's, and a `v_first` cache holds each state transposed.
+        `new_cache(rows, **keywords)` makes the mixer's own cache, for drafts.
         """
-        memory = self.memory
+        memory, x = self.memory, tokens[0]
         if memory is None:
-            return self.keywords
-        if not memory.in_place:
-            return {"output_final_state": True, **self.keywords}
-        return {
-            "state": turned(memory.state(x, shape), v_first),
-            "conv_state": memory.window(x, self.width),
-            **self.keywords,
-        }
-
-    def kept(self, result: Any, x: Tensor, v_first: bool = False) -> Tensor:
-        """That mixer's output, once the cache has what else it returned."""
-        memory = self.memory
-        if memory is None or memory.in_place:
-            return result
-        y, final = result
+            return mixer(*tokens, **self.keywords)
+        if memory.in_place:
+            state = turned(memory.state(x, shape), v_first)
+            window = memory.window(x, self.width)
+            return mixer(*tokens, state=state, conv_state=window, **self.keywords)
+        if memory.verifies:
+            fitting = functools.partial(new_cache, self.rows, width=self.width)
+            y = verified(memory.layer, mixer, tokens, fitting, v_first)
+            if y is not None:
+                memory.append(x, self.width)
+            return y
+        y, final = mixer(*tokens, output_final_state=True, **self.keywords)
         memory.exchange_window(x, self.width)
         memory.keep([turned(final, v_first).contiguous()])
         return y
@@ -149,7 +158,7 @@ class Call:
         shape: Callable[[], Sequence[int]],
         v_first: bool = False,
     ) -> Tensor:
-        """`scan(*tensors, **keywords)`, continuing the cache. The rest is as for `states`."""
+        """`scan(*tensors, **keywords)`, continuing the cache. The rest is as for `mix`."""
         memory = self.memory
         if memory is None:
             return scan(*tensors, **self.keywords)[0]

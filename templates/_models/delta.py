@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
-from ..gated_delta_mixer.op import gated_delta_mixer
+from .._shared.cache import Cache
+from ..gated_delta_mixer.op import delta_cache, gated_delta_mixer
 from ..gated_delta_rule.op import gated_delta_rule
 from ..gated_rms_norm.op import gated_rms_norm
 from .calls import Call, forward_of
@@ -97,8 +98,10 @@ def methods(stock: type) -> dict[str, Any]:
             qkv, z, a, b = (call.packed(each) for each in it[:4])
             it = Projected(qkv, z, a, b, *it[4:])
         fusable = call.fusable and it.A_log is not None and is_plain(it.norm)
-        run = _fused if fusable and is_plain(convolution, offloaded=True) else _separate
-        return call.output(it.out, run(call, it, convolution).flatten(2))
+        fusable = fusable and is_plain(convolution, offloaded=True)
+        if not fusable or (y := _fused(call, it, convolution)) is None:
+            y = _separate(call, it, convolution)
+        return call.output(it.out, y.flatten(2))
 
     return {"forward": forward_of(stock, mix)}
 
@@ -108,18 +111,25 @@ def _state_shape(it: Projected) -> tuple[int, int, int]:
     return heads, (it.qkv.shape[2] - heads * V) // (2 * it.key_heads), V
 
 
-def _fused(call: Call, it: Projected, convolution: Any) -> Tensor:
+def _fused(call: Call, it: Projected, convolution: Any) -> Tensor | None:
     assert it.A_log is not None and it.dt_bias is not None
-    weight, _ = taps(convolution)
-    result = gated_delta_mixer(
-        *(it.qkv, it.z, it.a, it.b, weight, it.A_log, it.dt_bias, it.norm.weight),
-        key_heads=it.key_heads,
-        eps=it.norm.variance_epsilon,
-        activation=it.norm.activation,
-        beta_activation="twice_sigmoid" if it.doubled else "sigmoid",
-        **call.states(it.qkv, lambda: _state_shape(it)),
-    )
-    return call.kept(result, it.qkv)
+    weights = taps(convolution)[0], it.A_log, it.dt_bias, it.norm.weight
+
+    def mixer(qkv: Tensor, z: Tensor, a: Tensor, b: Tensor, **keywords: Any) -> Any:
+        return gated_delta_mixer(
+            *(qkv, z, a, b, *weights),
+            key_heads=it.key_heads,
+            eps=it.norm.variance_epsilon,
+            activation=it.norm.activation,
+            beta_activation="twice_sigmoid" if it.doubled else "sigmoid",
+            **keywords,
+        )
+
+    def new_cache(rows: int, **keywords: Any) -> Cache:
+        sizes = rows, it.key_heads, *_state_shape(it)
+        return delta_cache(*sizes, per_channel=it.a.ndim == 4, **keywords)
+
+    return call.mix(mixer, it[:4], lambda: _state_shape(it), new_cache)
 
 
 def _separate(call: Call, it: Projected, convolution: Any) -> Tensor:

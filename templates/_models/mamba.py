@@ -4,9 +4,10 @@ from typing import Any
 
 from torch import Tensor
 
+from .._shared.cache import Cache
 from ..gated_rms_norm.op import gated_rms_norm
 from ..ssd.op import ssd
-from ..ssd_mixer.op import ssd_mixer
+from ..ssd_mixer.op import ssd_cache, ssd_mixer
 from .calls import Call, forward_of
 from .parts import beyond_kernels, is_plain, taps
 
@@ -29,9 +30,11 @@ def methods(stock: type) -> dict[str, Any]:
         norm = None if is_falcon and not layer.mamba_rms_norm else layer.norm
         convolution = layer.conv1d
         fusable = call.fusable and norm is not None and is_plain(norm)
-        run = _fused if fusable and is_plain(convolution, offloaded=True) else _separate
+        fusable = fusable and is_plain(convolution, offloaded=True)
         z, xBC, dt = call.packed(projected).split_with_sizes(sizes, 2)
-        y = run(layer, call, convolution, norm, z, xBC, dt)
+        arguments = layer, call, convolution, norm, z, xBC, dt
+        if not fusable or (y := _fused(*arguments)) is None:
+            y = _separate(*arguments)
         return call.output(layer.out_proj, y)
 
     return {"forward": forward_of(stock, mix)}
@@ -56,20 +59,28 @@ def _fused(
     z: Tensor,
     xBC: Tensor,
     dt: Tensor,
-) -> Tensor:
-    weight, bias = taps(convolution)
+) -> Tensor | None:
+    weights = *taps(convolution), layer.A_log, layer.D, layer.dt_bias, norm.weight
     norm_groups, gate_first = _norm_form(layer, norm)
-    result = ssd_mixer(
-        *(xBC, z, dt, weight, bias, layer.A_log, layer.D, layer.dt_bias, norm.weight),
-        A_is_log=True,
-        groups=layer.n_groups,
-        norm_groups=norm_groups,
-        gate_first=gate_first,
-        eps=norm.variance_epsilon,
-        dt_limit=layer.time_step_limit,
-        **call.states(xBC, lambda: _state_shape(layer), v_first=True),
-    )
-    return call.kept(result, xBC, v_first=True)
+
+    def mixer(xBC: Tensor, z: Tensor, dt: Tensor, **keywords: Any) -> Any:
+        return ssd_mixer(
+            *(xBC, z, dt, *weights),
+            A_is_log=True,
+            groups=layer.n_groups,
+            norm_groups=norm_groups,
+            gate_first=gate_first,
+            eps=norm.variance_epsilon,
+            dt_limit=layer.time_step_limit,
+            **keywords,
+        )
+
+    def new_cache(rows: int, **keywords: Any) -> Cache:
+        heads, P, N = _state_shape(layer)
+        return ssd_cache(rows, layer.n_groups, heads, N, P, **keywords)
+
+    tokens = xBC, z, dt
+    return call.mix(mixer, tokens, lambda: _state_shape(layer), new_cache, v_first=True)
 
 
 def _separate(

@@ -12,7 +12,15 @@ import torch
 import transformers
 from conftest import DEVICE, ROOT
 from generating import kernfit, python
-from tiny_models import ARCHITECTURES, assert_near, cached, config_of, stock, tokens
+from tiny_models import (
+    ARCHITECTURES,
+    ROLLS_BACK,
+    assert_near,
+    cached,
+    config_of,
+    stock,
+    tokens,
+)
 
 from kernfit import accelerate
 from kernfit.config.appending import nested
@@ -61,7 +69,16 @@ def use_in_every_way(model):
         model.train()(ids[:1], labels=ids[:1], **bounds).loss.backward()
 
 
-def unserved(model, config, monkeypatch):
+@torch.no_grad()
+def verify_drafts(model):
+    (cache,) = cached(model.eval()(tokens(1, 2), use_cache=True)).values()
+    cache.activate_past_recording(recurrent_states_to_keep=7)
+    for length in (8, 1):
+        model(tokens(1, length), use_cache=True, cache=cache)
+        cache.crop(1 - length)
+
+
+def unserved(model, config, monkeypatch, drafts=True):
     """The calls that no specialized variant of the config takes. No kernel runs."""
     variants, missed = {it.name: them for it, them in config.variants.items()}, []
 
@@ -79,6 +96,8 @@ def unserved(model, config, monkeypatch):
 
     monkeypatch.setattr(Dispatcher, "__call__", noting)
     use_in_every_way(accelerate(model))
+    if drafts and ROLLS_BACK:
+        verify_drafts(model)
     for it in model.modules():
         if isinstance(it, torch.nn.Conv1d):
             it.register_forward_hook(lambda *_: None)
@@ -121,7 +140,8 @@ OLMO = dict(linear_key_head_dim=96, linear_value_head_dim=192)
 )
 def test_the_built_in_mixers_are_cut_for_published_heads(name, changes, monkeypatch):
     model = stock(name, **changes).bfloat16()
-    missed = unserved(model, load_config(ROOT / "kernels.toml"), monkeypatch)
+    drafts = name not in ("olmo_hybrid", "mamba2")
+    missed = unserved(model, load_config(ROOT / "kernels.toml"), monkeypatch, drafts)
     assert not [it for it in missed if "mixer" in it[0] or name == "lfm2"]
 
 

@@ -13,6 +13,8 @@ from conftest import DEVICE
 import kernfit
 from kernfit.kernels._shared.dispatch.dispatcher import Dispatcher
 
+# Early releases keep no recurrent states to go back to, and so verify no drafts.
+ROLLS_BACK = hasattr(transformers.Cache, "get_recurrent_states_to_keep")
 VOCABULARY = 50
 COMMON = dict(vocab_size=VOCABULARY, hidden_size=32, num_hidden_layers=2)
 COMMON |= dict(pad_token_id=0, bos_token_id=1, eos_token_id=None)
