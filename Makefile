@@ -34,7 +34,7 @@ ON = PYTHONPATH="$(CURDIR)/.venv/triton-$(1)"
 OLDEST_TRANSFORMERS := 5.17.0
 OLDEST := .venv/transformers-$(OLDEST_TRANSFORMERS)
 
-.PHONY: help gen check test test-quick test-soundness test-gpu test-newest test-tritons test-oldest lint compile bench setup gpu
+.PHONY: help gen check test test-quick test-soundness test-gpu test-newest test-tritons test-oldest test-engines lint compile bench setup gpu
 .NOTPARALLEL:
 
 help:  ## List the targets
@@ -77,6 +77,11 @@ test-oldest: $(DEV) $(OLDEST)/transformers  ## The models' tests on the oldest s
 	PYTHONPATH="$(CURDIR)/$(OLDEST)" $(PYTEST) -p no:huggingface_hub \
 		$(patsubst %,tests/models/test_%.py,architectures surroundings init_model)
 
+test-engines: test-engine-vllm test-engine-sglang  ## The plug-ins, under the engines' own Python
+
+test-engine-%: $(DEV) .venv/engine-%/ready
+	PYTHONPATH="$(CURDIR)/.venv/engine-$*" $(PYTEST) tests/engines/$* $(ARGS)
+
 lint: $(DEV)  ## ruff and black on everything; mypy and import-linter on the source
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m black --check --quiet --diff .
@@ -117,6 +122,13 @@ gpu: $(DEV)
 .PRECIOUS: .venv/triton-%/triton
 .venv/triton-%/triton:
 	$(PYTHON) -m pip install --quiet --no-deps --target .venv/triton-$* triton==$*
+
+# Each list names all that its engine imports here, so that none brings in CUDA.
+.PRECIOUS: .venv/engine-%/ready
+.venv/engine-%/ready: tests/engines/%/requirements.txt | $(DEV)
+	rm -rf $(@D)
+	$(PYTHON) -m pip install --quiet --no-deps --no-compile --target $(@D) -r $<
+	@touch $@
 
 $(OLDEST)/transformers:
 	$(PYTHON) -m pip install --quiet --no-warn-conflicts --target $(OLDEST) 'huggingface_hub<2'

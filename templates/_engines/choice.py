@@ -1,0 +1,23 @@
+"""Which generated package serves an engine. Every engine process imports this, so it is light."""
+
+import importlib
+import os
+from types import ModuleType
+
+VARIABLE = "KERNFIT_KERNELS"
+
+
+def chosen_package() -> str:
+    """Empty if kernfit was not asked for."""
+    return os.environ.get(VARIABLE, "").strip()
+
+
+def chosen_ops() -> ModuleType:
+    name = chosen_package()
+    try:
+        return importlib.import_module(f"{name}.ops")
+    except (ImportError, TypeError) as problem:
+        raise ValueError(
+            f"{VARIABLE} is {name!r}; expected kernfit, or a package that `kernfit gen` "
+            f"wrote and Python can import ({problem})"
+        ) from problem
