@@ -13,10 +13,12 @@ import traceback
 from array import array
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 import torch
 from oracle import ORACLES
+from recorded_graphs import Graph, as_one_step, capture
 from sglang.srt.managers.io_struct import ShutdownReq, TokenizedGenerateReqInput
 from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.plugins import load_plugins
@@ -100,8 +102,11 @@ class Rank:
         self.layers = [it for it in modules if type(it).__name__ in ORACLES]
         self.requests, self.tokens = {}, {}
 
-    def serve(self, *waves):
-        """Each wave of requests waits until those before have finished."""
+    def serve(self, *waves, graphs=None):
+        """Each wave of requests waits until those before have finished.
+
+        `graphs` are the arguments of `capture`.
+        """
         scheduler, waves, arriving, sent = self.scheduler, list(waves), [], []
         enqueue, ingest = scheduler._add_request_to_queue, scheduler.ingest_requests
 
@@ -132,6 +137,8 @@ class Rank:
             type(scheduler.request_receiver)._pull_raw_reqs = pull
         self._randomize()
         self._watch()
+        if graphs:
+            capture(self.runner, **graphs)
         with contextlib.suppress(Finished):
             scheduler.run_event_loop()
         for it in self.requests.values():
@@ -188,8 +195,11 @@ class Rank:
 
         def noting(batch, *arguments, **keywords):
             now["kind"], now["histories"] = self._read(batch)
-            self.report.counts[now["kind"]] += 1
-            return forward(batch, *arguments, **keywords)
+            replays = Graph.replays
+            result = forward(batch, *arguments, **keywords)
+            how = "replayed " * (Graph.replays > replays)
+            self.report.counts[how + now["kind"]] += 1
+            return result
 
         self.runner.forward = noting
         for layer in self.layers:
@@ -204,19 +214,24 @@ class Rank:
         def note_input(module, arguments, keywords):
             now["input"] = arguments[0] if arguments else keywords["hidden_states"]
 
-        def check(module, arguments):
-            expected = oracle(now["input"], now["histories"])
-            found, start = arguments[0], 0
+        def check(hidden_states, found):
+            if "kind" not in now:  # a warm-up
+                return
+            expected, start = oracle(hidden_states, now["histories"]), 0
+            assert found.isfinite().all(), "NaN in a result, or in its padding"
             for length in self.lengths:
                 own = slice(start, start := start + length)
                 pair = found[own] - expected[own], expected[own]
                 squares = [it.square().sum().item() for it in pair]
                 self.report.errors[now["kind"]].append(squares)
 
+        def note_result(module, arguments):
+            as_one_step(partial(check, now["input"], arguments[0]))
+
         # Models call Mamba-2's layer through the backend, and so without its hooks.
         first = getattr(layer, "in_proj", layer)
         first.register_forward_pre_hook(note_input, with_kwargs=True)
-        oracle.last.register_forward_pre_hook(check)
+        oracle.last.register_forward_pre_hook(note_result)
 
     def _read(self, batch):
         """The kind of pass, and for each token all that lead up to it, itself included."""
