@@ -1,7 +1,7 @@
 """Which of SGLang's modes get a cache, which get plain pools, and which are left to it."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -45,7 +45,7 @@ def reasons_for_pools(runner: Any) -> Iterator[str]:
         yield f"states in {str(dtype).removeprefix('torch.')}"
 
 
-def reasons_to_leave(runner: Any, mixers: Sequence[Mixer]) -> Iterator[str]:
+def reasons_to_leave(runner: Any, mixers: Sequence[Mixer], drafters: Collection[Any]) -> Iterator[str]:
     """The same on every rank, as all must size their pools alike."""
     yield from _of_device(runner)
     yield from (_flag(it) for it in UNSERVED if option(it))
@@ -69,7 +69,7 @@ def reasons_to_leave(runner: Any, mixers: Sequence[Mixer]) -> Iterator[str]:
         yield "some of its recurrent layers are of another class"
     yield from dict.fromkeys(filter(None, (it.flaw() for it in mixers)))
     if option("speculative_algorithm") is not None:
-        yield from _of_drafts(runner)
+        yield from _of_drafts(runner, drafters)
 
 
 def _of_device(runner: Any) -> Iterator[str]:
@@ -83,7 +83,7 @@ def _of_device(runner: Any) -> Iterator[str]:
         yield f"the GPU's compute capability is {major}.{minor}"
 
 
-def _of_drafts(runner: Any) -> Iterator[str]:
+def _of_drafts(runner: Any, drafters: Collection[Any]) -> Iterator[str]:
     if option("speculative_algorithm") not in DRAFTERS:
         yield _given("speculative_algorithm")
         return
@@ -95,8 +95,8 @@ def _of_drafts(runner: Any) -> Iterator[str]:
         yield f"drafts with {_given('pp_size')}"
     if not sglang.commits_drafts(runner):
         yield "drafts for a model without attention"
-    if sglang.has_recurrent_drafter(runner):
-        yield "a draft model with recurrent layers"
+    if any(sglang.count_recurrent_layers(it.model) for it in drafters):
+        yield "a draft model with recurrent layers"  # it would share the target's pools
     # Only a cache can take drafts back.
     yield from (f"drafts with {it}" for it in reasons_for_pools(runner))
 

@@ -73,7 +73,8 @@ MODELS = {
     }.items()
 }
 
-# The model is loaded, and its pools are not yet sized.
+LOADS_MODEL = ModelRunner.load_model
+# The target and its draft model are loaded, and their pools are not yet sized.
 BEFORE_POOLS = ModelRunner.init_kv_cache_configurator
 # These make the backends of a model with attention, and of any model.
 WRAPS_BACKEND = attention_registry.attn_backend_wrapper
@@ -136,12 +137,6 @@ def count_recurrent_layers(model: nn.Module) -> int:
 def commits_drafts(runner: Any) -> bool:
     """Only the backend of a model with attention hears which drafts stand."""
     return runner.model_config.attention_arch != AttentionArch.SSM
-
-
-def has_recurrent_drafter(runner: Any) -> bool:
-    """As far as the target's config tells. Such a model would share the target's pools."""
-    config = runner.model_config.hf_text_config
-    return "M" in (getattr(config, "mtp_hybrid_override_pattern", None) or "")
 
 
 def stages(runner: Any) -> list[range]:

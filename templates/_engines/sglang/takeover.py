@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 from ..choice import VARIABLE, chosen_ops, chosen_package
 from . import modes, pages
@@ -13,6 +13,7 @@ from .layers import MIXERS, Mamba2
 
 logger = logging.getLogger(__name__)
 _SERVED: WeakKeyDictionary[Any, Served] = WeakKeyDictionary()  # by their runners
+_DRAFTERS: WeakSet[Any] = WeakSet()  # the draft models' runners
 
 
 def install() -> None:
@@ -20,9 +21,14 @@ def install() -> None:
         sglang.call_after(function, hook)
 
 
+def _note_drafter(_: None, runner: Any) -> None:
+    if runner.is_draft_worker:
+        _DRAFTERS.add(runner)
+
+
 def _take_over(_: None, runner: Any, *arguments: Any, **keywords: Any) -> None:
     if runner.is_draft_worker:
-        return _check_drafter(runner)
+        return
     ops, model = chosen_ops(), type(runner.model)
     if (layer := sglang.MODELS.get(sglang.name_of(model))) is None:
         return _leave(f"it does not know {model.__name__}")
@@ -37,7 +43,7 @@ def _take_over(_: None, runner: Any, *arguments: Any, **keywords: Any) -> None:
         for it in _HOOKS
         if not sglang.is_hooked(it)
     ]
-    if reasons := [*reasons, *modes.reasons_to_leave(runner, mixers)]:
+    if reasons := [*reasons, *modes.reasons_to_leave(runner, mixers, _DRAFTERS)]:
         return _leave("; ".join(reasons))
     if not hasattr(ops, kind.operation):
         raise ValueError(
@@ -60,18 +66,9 @@ def _take_over(_: None, runner: Any, *arguments: Any, **keywords: Any) -> None:
     _SERVED[runner] = Served({it.layer: it for it in mixers}, blank, invariant)
     _say(
         logging.INFO,
-        f"kernfit runs {len(mixers)} layers of {model.__name__} "
+        f"kernfit runs the recurrent layers of {model.__name__} "
         f"with {ops.__name__}.{kind.operation} on {store}",
     )
-
-
-def _check_drafter(runner: Any) -> None:
-    """It is set up after the target, whose pools it shares."""
-    if _SERVED and sglang.count_recurrent_layers(runner.model):
-        raise ValueError(
-            f"the draft model, {type(runner.model).__name__}, has recurrent layers, "
-            f"which cannot share kernfit's cache; unset {VARIABLE} to use it"
-        )
 
 
 def _replace_hybrid(stock: Any, runner: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -99,6 +96,7 @@ def _say(level: int, line: str) -> None:
 
 
 _HOOKS: dict[Callable[..., Any], Callable[..., Any]] = {
+    sglang.LOADS_MODEL: _note_drafter,
     sglang.BEFORE_POOLS: _take_over,
     sglang.WRAPS_BACKEND: _replace_hybrid,
     sglang.BUILDS_BACKENDS: _replace_alone,

@@ -17,6 +17,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
+import without_gpu  # noqa: F401
 from oracle import ORACLES
 from recorded_graphs import Graph, as_one_step, capture
 from sglang.srt.managers.io_struct import ShutdownReq, TokenizedGenerateReqInput
@@ -28,7 +29,7 @@ from sglang.srt.server_args import PortArgs, ServerArgs
 from sglang.srt.utils.process import kill_itself_when_parent_died
 from tiny_configs import CONFIGS
 
-PATIENCE = 40  # seconds
+PATIENCE = 300  # seconds
 OPTIONS = {
     "device": "cpu",
     "load_format": "dummy",

@@ -88,6 +88,12 @@ def _stand_in():
     torch.cuda.CUDAGraph, torch.cpu.graph = Graph, _capturing
     torch.cpu.graph_pool_handle = lambda: (0, 0)
     torch.cpu.is_current_stream_capturing = lambda: False
+    # Nemotron's graphs break at an operator that SGLang registers for CUDA alone.
+    on_cuda = partial(
+        torch.ops.sglang.nemotron_mamba2_with_output.default.redispatch,
+        torch.DispatchKeySet(torch.DispatchKey.CUDA),
+    )
+    torch.library.impl("sglang::nemotron_mamba2_with_output", "cpu", on_cuda)
     parallel_state.get_current_device_stream_fast = torch.cpu.current_stream
     for it in (cuda_graph_setup, decode_cuda_graph_runner, prefill_cuda_graph_runner):
         it.get_available_gpu_memory = lambda *_, **__: 1

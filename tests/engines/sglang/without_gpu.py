@@ -1,6 +1,6 @@
 """Imports SGLang where there is no GPU, and stands in for what it lacks there.
 
-Nothing here touches the recurrent layers, their pools or the radix cache's decisions.
+Import this before SGLang. Nothing here touches the recurrent layers, their pools or the radix cache's decisions.
 """
 
 import contextlib
@@ -13,9 +13,7 @@ from types import FunctionType, ModuleType
 from unittest.mock import MagicMock
 
 import torch
-import triton.language as tl
 from transformers.utils import is_torchvision_available
-from triton.runtime.autotuner import Autotuner
 
 # On loopback, with no reports of usage. The ranks meet in a file.
 os.environ.update(
@@ -65,8 +63,10 @@ def allow_lora():
 
 def allow_stock_kernels():
     """SGLang's own for the recurrent layers, in their Triton forms."""
+    import triton.language as tl
     from sglang.kernels.ops.mamba import causal_conv1d_triton
     from sglang.srt.layers.attention.mamba import mamba
+    from triton.runtime.autotuner import Autotuner
 
     import kernfit.kernels._shared.interpreter.interpreted  # noqa: F401, which mends the interpreter
 
@@ -111,3 +111,6 @@ def import_sglang():
     base._is_mps = spec_tree._is_xpu = cache_locs._is_xpu = True
     # Drafts and Kimi's MLA need this backend, whose kernels are slow to interpret.
     TritonAttnBackend.forward_extend = TritonAttnBackend.forward_decode = no_attention
+
+
+import_sglang()
