@@ -45,7 +45,9 @@ def reasons_for_pools(runner: Any) -> Iterator[str]:
         yield f"states in {str(dtype).removeprefix('torch.')}"
 
 
-def reasons_to_leave(runner: Any, mixers: Sequence[Mixer], drafters: Collection[Any]) -> Iterator[str]:
+def reasons_to_leave(
+    runner: Any, mixers: Sequence[Mixer], drafters: Collection[Any]
+) -> Iterator[str]:
     """The same on every rank, as all must size their pools alike."""
     yield from _of_device(runner)
     yield from (_flag(it) for it in UNSERVED if option(it))

@@ -30,6 +30,7 @@ from sglang.srt.utils.process import kill_itself_when_parent_died
 from tiny_configs import CONFIGS
 
 PATIENCE = 300  # seconds
+TOLERANCES = {"float32": 1e-4, "float16": 2e-3, "bfloat16": 1e-2}
 OPTIONS = {
     "device": "cpu",
     "load_format": "dummy",
@@ -56,9 +57,9 @@ class Request:
     prompt: list
     answer: int  # tokens
     delay: int = 0  # passes, after the request before it
-    continues: int | None = (
-        None  # that request's prompt and answer come before this prompt
-    )
+    # The index of a request whose prompt and answer come before this prompt.
+    continues: int | None = None
+    lora: str | None = None
 
 
 @dataclass
@@ -71,16 +72,19 @@ class Report:
     errors: dict = field(default_factory=lambda: defaultdict(list))
     counts: Counter = field(default_factory=Counter)
     hits: list = field(default_factory=list)  # each request's cached tokens
+    accepted: set = field(default_factory=set)  # the numbers of drafts that stood
     answers: list = field(default_factory=list)
     notes: dict = field(default_factory=dict)  # a test's own
 
-    def worst(self):
-        """The relative error of any one sequence in one pass."""
-        return max(_relative([it]) for each in self.errors.values() for it in each)
+    def assert_accurate(self, dtype="bfloat16"):
+        """Each kind of pass is held to the mixers' tolerance, and each sequence of each to thrice that.
 
-    def overall(self):
-        """That of all the passes of any one kind."""
-        return max(map(_relative, self.errors.values()))
+        A sequence may be one token, and the norm magnifies one whose output cancels.
+        """
+        assert self.errors, "no layer was compared"
+        for kind, pairs in self.errors.items():
+            assert _relative(pairs) < TOLERANCES[dtype], kind
+            assert max(_relative([it]) for it in pairs) < 3 * TOLERANCES[dtype], kind
 
 
 def _relative(pairs):
@@ -101,9 +105,9 @@ class Rank:
         self.backend = getattr(backend, "linear_attn_backend", backend)
         modules = self.runner.model.modules()
         self.layers = [it for it in modules if type(it).__name__ in ORACLES]
-        self.requests, self.tokens = {}, {}
+        self.requests, self.tokens, self.verified = {}, {}, {}
 
-    def serve(self, *waves, graphs=None):
+    def serve(self, *waves, graphs=None, watched=True):
         """Each wave of requests waits until those before have finished.
 
         `graphs` are the arguments of `capture`.
@@ -137,7 +141,8 @@ class Rank:
         if scheduler.recv_from_tokenizer is not None:
             type(scheduler.request_receiver)._pull_raw_reqs = pull
         self._randomize()
-        self._watch()
+        if watched:
+            self._watch()
         if graphs:
             capture(self.runner, **graphs)
         with contextlib.suppress(Finished):
@@ -176,8 +181,13 @@ class Rank:
             logprob_start_len=-1,
             top_logprobs_num=0,
             stream=False,
+            lora_id=request.lora and self._lora_id(request.lora),
             **dict.fromkeys(unused.split()),
         )
+
+    def _lora_id(self, name):
+        known = self.runner.lora_manager.lora_refs.values()
+        return next(it.lora_id for it in known if it.lora_name == name)
 
     @torch.no_grad()
     def _randomize(self):
@@ -247,11 +257,18 @@ class Rank:
             known = self.tokens.setdefault(
                 rid, list(self.requests[rid].origin_input_ids)
             )
-            for _ in range(length):
+            for index in range(length):
                 position, token = next(pairs)
+                if mode.is_target_verify() and index == 0:
+                    self._note_accepted(rid, position)
                 known[position : position + 1] = [token]
                 histories.append(tuple(known[: position + 1]))
         return mode.name.lower(), histories
+
+    def _note_accepted(self, rid, position):
+        if rid in self.verified:
+            self.report.accepted.add(position - self.verified[rid] - 1)
+        self.verified[rid] = position
 
 
 def _weight(name, shape, is_matrix):
@@ -329,6 +346,8 @@ def _run(pipe, rank, script, kernels, before, options):
             before()
         load_plugins()
         arguments = ServerArgs(**options)
+        arguments.resolve_once()
+        arguments.check_server_args()
         ranks = SpawnRanks(world_rank=rank, dp_rank=None, gpu_id=0)
         publish(arguments, role="scheduler", ranks=ranks)
         script(Rank(Scheduler(arguments, PortArgs.init_new(arguments)), report))

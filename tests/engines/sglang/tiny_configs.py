@@ -20,7 +20,7 @@ QWEN = COMMON | {
     "hidden_act": "silu",
     "linear_num_key_heads": 1,
     "linear_num_value_heads": 2,
-    "linear_key_head_dim": 24,
+    "linear_key_head_dim": 32,
     "linear_value_head_dim": 16,
     "linear_conv_kernel_dim": 4,
     "rms_norm_eps": 1e-6,
@@ -77,7 +77,6 @@ CONFIGS = {
         | {
             "linear_num_key_heads": 2,
             "linear_num_value_heads": 4,
-            "linear_key_head_dim": 32,
         },
     ),
     "kimi": named(
@@ -95,7 +94,7 @@ CONFIGS = {
                 "kda_layers": [1, 3],
                 "full_attn_layers": [2],
                 "num_heads": 2,
-                "head_dim": 24,
+                "head_dim": 32,
                 "short_conv_kernel_size": 4,
             },
         },
@@ -173,4 +172,25 @@ CONFIGS = {
             "rms_norm": True,
         },
     ),
+}
+
+# The recurrent layers of Qwen3.5 4B, Qwen3-Next 80B, Kimi Linear 48B and Nemotron-H 8B.
+_HEADS = {
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+}
+_KDA = CONFIGS["kimi"]["linear_attn_config"] | {"num_heads": 32, "head_dim": 128}
+PUBLISHED = {
+    "qwen3_5": _HEADS,
+    "qwen3_next": _HEADS,
+    "kimi": {"linear_attn_config": _KDA},
+    "nemotron": {
+        "mamba_num_heads": 128,
+        "mamba_head_dim": 64,
+        "ssm_state_size": 128,
+        "n_groups": 8,
+        "mamba_n_groups": 8,
+    },
 }

@@ -57,8 +57,27 @@ def unpinned(factory):
 
 
 def allow_lora():
+    """An adapter's weights are read from its file, though the model's are made up."""
+    from sglang.srt.configs.load_config import LoadConfig
+    from sglang.srt.lora import lora
+
+    loader = lora.DefaultModelLoader
+    lora.DefaultModelLoader = lambda config: loader(LoadConfig())
     for name in ("tensor", "zeros", "empty"):
         setattr(torch, name, unpinned(getattr(torch, name)))
+
+
+def allow_fp8():
+    from sglang.kernels.ops.gemm import fp8_kernel
+
+    fp8_kernel.get_device_name = lambda: "cpu"
+
+
+def allow_determinism():
+    """SGLang's own products stay as they are."""
+    from sglang.srt.model_executor.model_runner import ModelRunner
+
+    ModelRunner.maybe_enable_batch_invariant_mode = lambda runner: None
 
 
 def allow_stock_kernels():
@@ -66,12 +85,16 @@ def allow_stock_kernels():
     import triton.language as tl
     from sglang.kernels.ops.mamba import causal_conv1d_triton
     from sglang.srt.layers.attention.mamba import mamba
+    from triton.language.extra import libdevice
     from triton.runtime.autotuner import Autotuner
 
     import kernfit.kernels._shared.interpreter.interpreted  # noqa: F401, which mends the interpreter
 
-    mamba.causal_conv1d_fn_triton = causal_conv1d_triton.causal_conv1d_fn
-    mamba.causal_conv1d_update_triton = causal_conv1d_triton.causal_conv1d_update
+    mamba.causal_conv1d_fn = causal_conv1d_triton.causal_conv1d_fn
+    mamba.causal_conv1d_update = causal_conv1d_triton.causal_conv1d_update
+    mamba.causal_conv1d_fn_triton = mamba.causal_conv1d_fn
+    mamba.causal_conv1d_update_triton = mamba.causal_conv1d_update
+    libdevice.exp = lambda x: tl.exp(x)
     torch.cpu.device = lambda index: contextlib.nullcontext()
     # The interpreter replaces tl's functions, but not these names for them.
     for name, module in list(sys.modules.items()):
