@@ -9,11 +9,11 @@ from deployment import Request, deploy, prompt
 from safetensors.torch import save_file
 from scripts import GRAPHS, HITS, TRACKING, conversations, drafts, two_prompts
 from sglang.srt.managers import scheduler
-from tiny_configs import CONFIGS
 from without_gpu import allow_determinism, allow_fp8, allow_lora, allow_stock_kernels
 
 from kernfit import ops
 
+# Mamba-2's skip hides much of its state, so its tests mostly run in fp16, for the finer tolerance.
 FAMILIES = ["qwen3_5", "kimi", "nemotron"]
 in_graphs = partial(conversations, graphs=GRAPHS)
 
@@ -32,11 +32,18 @@ def test_the_oracle_agrees_with_sglangs_own_kernels(model):
 
 
 @pytest.mark.parametrize(
-    "model",
-    "qwen3_5_moe qwen3_5_vision qwen3_5_moe_vision granite falcon mamba2".split(),
+    "model", ["qwen3_5_moe", "qwen3_5_vision", "qwen3_5_moe_vision"]
 )
-def test_the_other_models(model):
+def test_the_other_classes_of_qwen3_5(model):
     assert_served(*deploy(model, two_prompts))
+
+
+@pytest.mark.parametrize("model", ["granite", "falcon", "mamba2"])
+def test_the_other_models_of_mamba2(model):
+    script = partial(two_prompts, graphs={"batches": [3], "prefills": [80]})
+    (report,) = deploy(model, script, attention_backend="triton")
+    assert_served(report)
+    assert report.counts["replayed decode"]
 
 
 @pytest.mark.parametrize(
@@ -73,8 +80,10 @@ def test_the_radix_caches_other_strategies(strategy, hits):
         "mamba_radix_cache_strategy": strategy,
         "disable_overlap_schedule": strategy == "no_buffer",
     }
-    (report,) = deploy("nemotron", conversations, **TRACKING, **options)
-    assert_served(report)
+    (report,) = deploy(
+        "nemotron", conversations, dtype="float16", **TRACKING, **options
+    )
+    assert_served(report, dtype="float16")
     assert report.hits == hits
 
 
@@ -94,8 +103,8 @@ def test_retracted_requests_resume():
         rank.spoil_slots()
         rank.serve([Request(prompt(61 + seed, seed), 10) for seed in range(3)])
 
-    (report,) = deploy("nemotron", script, **TRACKING)
-    assert_served(report)
+    (report,) = deploy("nemotron", script, dtype="float16", **TRACKING)
+    assert_served(report, dtype="float16")
     assert report.counts["retractions"]
 
 
@@ -110,13 +119,15 @@ def test_padded_graphs_of_steps_and_prefills():
     "model, script, kind, options",
     [
         ("qwen3_5", in_graphs, "replayed target_verify", drafts()),
-        ("nemotron", in_graphs, "replayed target_verify", drafts()),
+        ("nemotron", in_graphs, "replayed target_verify", drafts(dtype="float16")),
         ("kimi", conversations, "target_verify", drafts("STANDALONE", drafter="llama")),
         (
             "qwen3_5",
             conversations,
             "target_verify",
-            drafts("EAGLE3", 7, drafter="eagle3"),
+            drafts(
+                "EAGLE3", 7, drafter="eagle3", enable_mixed_chunk=True, page_size=16
+            ),
         ),
     ],
     ids=["qwen3_5", "nemotron", "kimi_standalone", "seven_of_eagle3"],
@@ -124,7 +135,8 @@ def test_padded_graphs_of_steps_and_prefills():
 def test_chains_of_drafts(model, script, kind, options):
     (report,) = deploy(model, script, **TRACKING, **options)
     count = options["speculative_num_steps"]
-    assert_served(report, f"its cache, with up to {count} drafts")
+    dtype = options.get("dtype", "bfloat16")
+    assert_served(report, f"its cache, with up to {count} drafts", dtype)
     assert report.hits == HITS and report.counts[kind]
     assert 0 in report.accepted and max(report.accepted) > 0
 
@@ -138,8 +150,8 @@ def test_the_radix_cache_takes_a_state_from_among_the_drafts():
             [Request(prompt(2, 9), 1, continues=it) for it in range(4)],
         )
 
-    (report,) = deploy("nemotron", script, **TRACKING, **drafts())
-    assert_served(report)
+    (report,) = deploy("nemotron", script, dtype="float32", **TRACKING, **drafts())
+    assert_served(report, dtype="float32")
     assert report.hits[4:] == [64] * 4 and len(report.accepted) > 1
 
 
@@ -226,12 +238,12 @@ def test_quantized_projections():
 
 
 def test_a_lora_on_the_projections(tmp_path):
-    sizes = {"in_proj": 114, "out_proj": CONFIGS["nemotron"]["hidden_size"]}
+    sizes = {"in_proj_qkvz": 128, "out_proj": 32}
     adapter = {"peft_type": "LORA", "r": 4, "lora_alpha": 4, "target_modules": [*sizes]}
     (tmp_path / "adapter_config.json").write_text(json.dumps(adapter))
     torch.manual_seed(0)
     weights = {
-        f"base_model.model.backbone.layers.0.mixer.{name}.lora_{half}.weight": it / 4
+        f"base_model.model.model.layers.0.linear_attn.{name}.lora_{half}.weight": it / 4
         for name, size in sizes.items()
         for half, it in {"A": torch.randn(4, 32), "B": torch.randn(size, 4)}.items()
     }
@@ -246,7 +258,7 @@ def test_a_lora_on_the_projections(tmp_path):
         assert (tuned - plain).norm() > 0.1 * plain.norm()
 
     options = {"lora_paths": [f"tuned={tmp_path}"], "lora_backend": "torch_native"}
-    assert_served(*deploy("nemotron", script, before=allow_lora, **options))
+    assert_served(*deploy("qwen3_5", script, before=allow_lora, **options))
 
 
 def test_deterministic_inference_makes_every_call_batch_invariant():

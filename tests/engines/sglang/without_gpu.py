@@ -59,10 +59,10 @@ def unpinned(factory):
 def allow_lora():
     """An adapter's weights are read from its file, though the model's are made up."""
     from sglang.srt.configs.load_config import LoadConfig
-    from sglang.srt.lora import lora
+    from sglang.srt.model_loader.loader import DefaultModelLoader
 
-    loader = lora.DefaultModelLoader
-    lora.DefaultModelLoader = lambda config: loader(LoadConfig())
+    start = DefaultModelLoader.__init__
+    DefaultModelLoader.__init__ = lambda loader, config: start(loader, LoadConfig())
     for name in ("tensor", "zeros", "empty"):
         setattr(torch, name, unpinned(getattr(torch, name)))
 
