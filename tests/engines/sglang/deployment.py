@@ -28,6 +28,9 @@ from sglang.srt.sampling.sampling_params import SamplingParams
 from sglang.srt.server_args import PortArgs, ServerArgs
 from sglang.srt.utils.process import kill_itself_when_parent_died
 from tiny_configs import CONFIGS
+from warm_up import launch_each_kernel
+
+launch_each_kernel()
 
 PATIENCE = 300  # seconds
 TOLERANCES = {"float32": 1e-4, "float16": 2e-3, "bfloat16": 1e-2}

@@ -150,7 +150,7 @@ def test_the_radix_cache_takes_a_state_from_among_the_drafts():
             [Request(prompt(2, 9), 1, continues=it) for it in range(4)],
         )
 
-    (report,) = deploy("nemotron", script, dtype="float32", **TRACKING, **drafts())
+    (report,) = deploy("qwen3_5", script, dtype="float32", **TRACKING, **drafts())
     assert_served(report, dtype="float32")
     assert report.hits[4:] == [64] * 4 and len(report.accepted) > 1
 
@@ -258,7 +258,7 @@ def test_a_lora_on_the_projections(tmp_path):
         assert (tuned - plain).norm() > 0.1 * plain.norm()
 
     options = {"lora_paths": [f"tuned={tmp_path}"], "lora_backend": "torch_native"}
-    assert_served(*deploy("qwen3_5", script, before=allow_lora, **options))
+    assert_served(*deploy("qwen3_5_vision", script, before=allow_lora, **options))
 
 
 def test_deterministic_inference_makes_every_call_batch_invariant():
