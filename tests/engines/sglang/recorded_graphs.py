@@ -72,7 +72,7 @@ def as_one_step(call):
 
 
 @contextlib.contextmanager
-def _capturing(cuda_graph, **_):
+def capturing(cuda_graph, **_):
     cuda_graph.capture_begin()
     try:
         yield
@@ -80,12 +80,12 @@ def _capturing(cuda_graph, **_):
         cuda_graph.capture_end()
 
 
-def _stand_in():
+def stand_in():
     launch = InterpretedFunction.run
     InterpretedFunction.run = lambda *arguments, **keywords: as_one_step(
         partial(launch, *arguments, **keywords)
     )
-    torch.cuda.CUDAGraph, torch.cpu.graph = Graph, _capturing
+    torch.cuda.CUDAGraph, torch.cpu.graph = Graph, capturing
     torch.cpu.graph_pool_handle = lambda: (0, 0)
     torch.cpu.is_current_stream_capturing = lambda: False
     # Nemotron's graphs break at an operator that SGLang registers for CUDA alone.
@@ -101,7 +101,7 @@ def _stand_in():
 
 def capture(runner, batches, prefills):
     """For steps of these numbers of requests, and for prefills of these numbers of tokens."""
-    _stand_in()
+    stand_in()
     runner.device = torch.device(
         "cpu"
     )  # SGLang looks for the string, to capture nothing

@@ -6,12 +6,15 @@ from functools import partial
 import pytest
 import torch
 from deployment import Request, deploy, prompt
+from recorded_graphs import Graph, capturing, stand_in
 from safetensors.torch import save_file
 from scripts import GRAPHS, HITS, TRACKING, conversations, drafts, two_prompts
+from sglang.srt.layers.attention.mamba.mamba2_metadata import ForwardStateSlots
 from sglang.srt.managers import scheduler
 from without_gpu import allow_determinism, allow_fp8, allow_lora, allow_stock_kernels
 
 from kernfit import ops
+from kernfit.templates._engines.sglang.pages import accepted_in
 
 # Mamba-2's skip hides much of its state, so its tests mostly run in fp16, for the finer tolerance.
 FAMILIES = ["qwen3_5", "kimi", "nemotron"]
@@ -153,6 +156,32 @@ def test_the_radix_cache_takes_a_state_from_among_the_drafts():
     (report,) = deploy("qwen3_5", script, dtype="float32", **TRACKING, **drafts())
     assert_served(report, dtype="float32")
     assert report.hits[4:] == [64] * 4 and len(report.accepted) > 1
+
+
+def test_a_graph_can_hold_the_commit_of_drafts():
+    """On a GPU SGLang captures it, and stages the slots and counts of each replay."""
+
+    def script(rank):
+        stand_in()
+        states, graph = rank.pool.mamba_cache, Graph()
+        staged = torch.zeros(4, 2, dtype=torch.int32)
+        working, track, accepted, tracked = staged
+        with capturing(graph):
+            rank.runner.attn_backend.update_mamba_state_after_mtp_verify(
+                accepted,
+                track,
+                tracked,
+                None,
+                state_slots=ForwardStateSlots(working, track, None),
+            )
+        states.temporal[:, 1:3] = 1
+        staged.copy_(torch.tensor([[1, 2], [3, 4], [3, 2], [1, -1]]))
+        graph.replay()
+        assert accepted_in(states.conv[0])[1:5].tolist() == [3, 2, 1, 0]
+        assert states.temporal[:, 3].all() and not states.temporal[:, 4].any()
+
+    (report,) = deploy("qwen3_5", script, **drafts())
+    assert "on its cache" in report.lines[0]
 
 
 def test_a_warm_up_changes_no_state():

@@ -11,6 +11,7 @@ import torch
 from deployment import Failed, deploy
 from generating import python
 from scripts import drafts, start_only, two_prompts
+from sglang.srt.configs.model_config import AttentionArch
 from sglang.srt.layers.attention.mamba import mamba2_precompile
 from sglang.srt.plugins.hook_registry import HookRegistry
 from sglang.srt.runtime_context import get_context
@@ -183,6 +184,17 @@ def test_modes_that_need_a_gpu_are_named():
                 (flag,) = ("--" + it.replace("_", "-") for it in options)
                 assert flag in reasons[which] and not (which and reasons[0]), options
                 assert set(re.findall(r"--[\w-]+", reasons[which])) <= flags, options
+        with (
+            resolved(speculative_algorithm="EAGLE", speculative_eagle_topk=1),
+            mock.patch.object(modes, "max_drafts", lambda: 3),
+        ):
+            assert said()[0] == ""
+            with resolved(pp_size=2):
+                assert "drafts with --pp-size 2" in said()[0]
+            with mock.patch.object(
+                rank.runner.model_config, "attention_arch", AttentionArch.SSM
+            ):
+                assert "drafts for a model without attention" in said()[0]
         with mock.patch.object(sglang, "require_mlp_sync", lambda: True):
             assert "DP attention" in said()[0]
         with mock.patch.object(rank.runner, "device", "npu"):
