@@ -23,7 +23,7 @@ from kernfit.family.loading import load_families
 from kernfit.files import clear_project
 from kernfit.harness.jobs import find_jobs
 from kernfit.scaffold import command as scaffold
-from kernfit.scaffold.models import add_model
+from kernfit.scaffold.models import ENGINES, add_model, deployment_in
 from kernfit.tune import command as tuning
 from kernfit.verify import command as verifying
 
@@ -84,14 +84,36 @@ def init(
             help="What --model runs in. [default: as its config says, or any]"
         ),
     ] = None,
+    engine: Annotated[
+        str | None,
+        typer.Option(
+            metavar="|".join(ENGINES),
+            help="What serves --model. [default: transformers]",
+        ),
+    ] = None,
+    tensor_parallel: Annotated[
+        int | None,
+        typer.Option(
+            min=1,
+            metavar="N",
+            help="The ranks that --engine shards it over. [default: 1]",
+        ),
+    ] = None,
 ) -> None:
     """Write a starter config, which requests nothing yet or all that a model needs."""
+    if tensor_parallel is not None and engine is None:
+        raise UserError("--tensor-parallel is given; expected --engine too")
     if model is not None:
-        added, wanted = add_model(config, model, dtype)
+        served = None if engine is None else deployment_in(engine, tensor_parallel or 1)
+        added, wanted = add_model(config, model, dtype, served)
         show(f"{config}: {added} entries added, {wanted - added} there already")
-        show("After `kernfit gen`, pass the model to your package's `accelerate`")
-    elif dtype is not None:
-        raise UserError("--dtype is given; expected --model too")
+        if served:
+            show("After `kernfit gen`, set KERNFIT_KERNELS to your package's name")
+        else:
+            show("After `kernfit gen`, pass the model to your package's `accelerate`")
+    elif dtype is not None or engine is not None:
+        given = "--engine" if dtype is None else "--dtype"
+        raise UserError(f"{given} is given; expected --model too")
     else:
         scaffold.write_config(config)
         show(f"wrote {config}; `kernfit capture SCRIPT` adds entries to it")

@@ -17,21 +17,34 @@ from kernfit.family.reading import read_json
 from kernfit.files import editing
 from kernfit.spec import Value
 from kernfit.templates._declarations import model_configs, model_entries
+from kernfit.templates._declarations.deployments import ENGINES, Deployment
 
 FILE = "config.json"
 DTYPES = ("bfloat16", "float16", "float32")
 
 
-def add_model(path: Path, model: str, dtype: str | None) -> tuple[int, int]:
+def deployment_in(engine: str, ranks: int) -> Deployment:
+    with at("--engine"):
+        return Deployment(str(choice(engine, list(ENGINES))), ranks)
+
+
+def add_model(
+    path: Path, model: str, dtype: str | None, deployment: Deployment | None
+) -> tuple[int, int]:
     """Add what the config lacks, starting one if need be. Counts those, and all."""
+    caller = deployment or model_entries
     with at("--dtype"):
         chosen = [choice(dtype, DTYPES)] if dtype else []
     file = _find(model)
     values = _load(file)
     with at(str(file) if os.path.exists(os.path.expanduser(model)) else model):
         layer, stated = model_configs.read(values)
+        if deployment and not chosen and len(set(map(str, stated.values()))) > 1:
+            raise UserError(
+                f"{' and '.join(stated)} differ; --dtype says what the engine runs it in"
+            )
         chosen = chosen or _dtypes(stated)
-    wanted = [it for each in chosen for it in model_entries.entries(layer, each)]
+    wanted = [it for each in chosen for it in caller.entries(layer, each)]
     path.parent.mkdir(parents=True, exist_ok=True)
     with editing(path):
         config = appending.current_config(path)
@@ -49,9 +62,7 @@ def add_model(path: Path, model: str, dtype: str | None) -> tuple[int, int]:
                     if chosen[1:] and "dtype" in keys
                     else []
                 )
-                stem = "_".join(
-                    [_model_type(values), *words, model_entries.purpose(keys)]
-                )
+                stem = "_".join([_model_type(values), *words, caller.purpose(keys)])
                 title = _title(stem, variants[0], named)
                 named.append(replace(variants[0], name=title))
                 new.append((family, {("name",): title} | table, comment))
