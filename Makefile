@@ -34,7 +34,7 @@ ON = PYTHONPATH="$(CURDIR)/.venv/triton-$(1)"
 OLDEST_TRANSFORMERS := 5.17.0
 OLDEST := .venv/transformers-$(OLDEST_TRANSFORMERS)
 
-.PHONY: help gen check test test-quick test-soundness test-gpu test-newest test-tritons test-oldest test-engines lint compile bench setup gpu
+.PHONY: help gen check test test-quick test-soundness test-gpu test-newest test-tritons test-oldest test-engines test-vllm-gpu lint compile bench setup gpu
 .NOTPARALLEL:
 
 help:  ## List the targets
@@ -80,7 +80,10 @@ test-oldest: $(DEV) $(OLDEST)/transformers  ## The models' tests on the oldest s
 test-engines: test-engine-vllm test-engine-sglang  ## The plug-ins, under the engines' own Python
 
 test-engine-%: $(DEV) .venv/engine-%/ready
-	PYTHONPATH="$(CURDIR)/.venv/engine-$*" $(PYTEST) tests/engines/$* $(ARGS)
+	CUDA_VISIBLE_DEVICES= PYTHONPATH="$(CURDIR)/.venv/engine-$*" $(PYTEST) tests/engines/$* $(ARGS)
+
+test-vllm-gpu: gpu  ## The whole of an installed vLLM on a GPU, with and without the plug-in
+	$(PYTEST) -n0 -rP tests/engines/vllm_gpu $(ARGS)
 
 lint: $(DEV)  ## ruff and black on everything; mypy and import-linter on the source
 	$(PYTHON) -m ruff check .
