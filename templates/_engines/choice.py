@@ -12,12 +12,18 @@ def chosen_package() -> str:
     return os.environ.get(VARIABLE, "").strip()
 
 
-def chosen_ops() -> ModuleType:
+def chosen_ops(*needed: str) -> ModuleType:
+    """`needed` are the operations that the model calls."""
     name = chosen_package()
     try:
-        return importlib.import_module(f"{name}.ops")
+        ops = importlib.import_module(f"{name}.ops")
     except (ImportError, TypeError) as problem:
         raise ValueError(
             f"{VARIABLE} is {name!r}; expected kernfit, or a package that `kernfit gen` "
             f"wrote and Python can import ({problem})"
         ) from problem
+    if missing := [it for it in needed if not hasattr(ops, it)]:
+        raise ValueError(
+            f"{VARIABLE} is {name!r}; expected a package with {missing[0]}, which the model needs"
+        )
+    return ops

@@ -14,6 +14,7 @@ from .paging import Paged
 
 
 class Mixer(Paged):
+    operation = "gated_delta_mixer"
     has_batch_invariance = False  # in the rest of vLLM's model
 
     @staticmethod
@@ -54,7 +55,6 @@ class Qwen(Mixer):
         D, (b, a) = layer.conv_dim // layer.tp_size, layer.split_ba(ba)
         qkv, z = qkvz[None, :, :D], qkvz[None, :, D:].unflatten(2, out.shape[1:])
         self.run(
-            self.deployment.ops.gated_delta_mixer,
             (qkv, z, a[None], b[None]),
             (layer.conv1d.weight[:, 0], layer.A_log, layer.dt_bias, layer.norm.weight),
             out[None],
@@ -87,7 +87,6 @@ class Kimi(Mixer):
         layer = self.layer
         dt_bias = layer.dt_bias.view(out.shape[2:])
         self.run(
-            self.deployment.ops.gated_delta_mixer,
             (qkv[None], z[None], a, b),
             (layer.conv1d.weight[:, 0], layer.A_log, dt_bias, layer.o_norm.weight),
             out,
@@ -98,6 +97,8 @@ class Kimi(Mixer):
 
 
 class Mamba2(Mixer):
+    operation = "ssd_mixer"
+
     @staticmethod
     def new_cache(ops: ModuleType, *sizes: int, **options: Any) -> Any:
         return ops.ssd_cache(*sizes, **options)
@@ -120,7 +121,6 @@ class Mamba2(Mixer):
         z, xBC, dt = projected[None].split(widths, 2)
         convolution = layer.conv1d.weight[:, 0], layer.conv1d.bias
         self.run(
-            self.deployment.ops.ssd_mixer,
             (xBC, z, dt),
             (*convolution, layer.A, layer.D, layer.dt_bias, layer.norm.weight),
             out[None],

@@ -3,16 +3,15 @@
 Page 0 is vLLM's padding. The mixers get the pages from 1 on, so that its slot is -1.
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor
 
-ALIGNMENT = 128  # in bytes, of each tensor in a page
+from ..rows import ALIGNMENT, cache_on_bytes, row_bytes
+
 MARKS = ALIGNMENT // 4  # of the ruler, in int32
 Shapes = tuple[tuple[int, ...], ...]
 
@@ -45,35 +44,26 @@ class CachePages:
     on, for that window. The first mark of any copy then says how many stand.
     """
 
-    cache: Any  # on the meta device
+    blank: Any  # a cache of one row, on the meta device
     channels_first: bool
     dtypes = torch.uint8, torch.int32
 
     @property
     def shapes(self) -> Shapes:
-        return (self._starts()[-1],), (1, MARKS) if self.channels_first else (MARKS, 1)
+        return (row_bytes(self.blank),), (
+            (1, MARKS) if self.channels_first else (MARKS, 1)
+        )
 
     def states(self, tensors: Sequence[Tensor]) -> dict[str, Any]:
-        rows = tensors[0][1:]
-        views = [
-            rows[:, start : start + it[0].nbytes]
-            .view(it.dtype)
-            .unflatten(1, it.shape[1:])
-            for it, start in zip(self.cache.tensors, self._starts(), strict=False)
-        ]
-        return {"cache": self.cache.on(views)}
+        return {"cache": cache_on_bytes(self.blank, tensors[0][1:])}
 
     @staticmethod
     def rulers(tensors: Sequence[Tensor]) -> Tensor:
         """`[pages, MARKS]`."""
         return tensors[1].flatten(1)
 
-    def _starts(self) -> list[int]:
-        lines = (math.ceil(it[0].nbytes / ALIGNMENT) for it in self.cache.tensors)
-        return [ALIGNMENT * it for it in accumulate(lines, initial=0)]
-
     def __str__(self) -> str:
-        return f"a cache of {self._starts()[-1] / 2**20:.2f} MiB a page"
+        return f"a cache of {row_bytes(self.blank) / 2**20:.2f} MiB a page"
 
 
 Pages = PoolPages | CachePages

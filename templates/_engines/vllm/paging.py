@@ -1,6 +1,6 @@
 """What a layer tells vLLM of its pages, and how it runs a mixer on them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from types import ModuleType
@@ -36,6 +36,8 @@ class Bound(tuple[Tensor, ...]):
 class Paged:
     """One of vLLM's layers, on kernfit's terms."""
 
+    operation: str  # the mixer's name
+
     def __init__(self, layer: Any, deployment: Deployment) -> None:
         self.layer, self.deployment, self.pages = layer, deployment, deployment.pages
         self.most_rehearsed = 0  # tokens
@@ -62,13 +64,13 @@ class Paged:
 
     def run(
         self,
-        mixer: Callable[..., Any],
         tokens: Sequence[Tensor],
         weights: Sequence[Tensor | None],
         out: Tensor,
         **options: Any,
     ) -> None:
         """`tokens` and `out` start with `[1, T]`."""
+        mixer = getattr(self.deployment.ops, self.operation)
         options["batch_invariant"] = self.deployment.batch_invariant
         batches = vllm.get_forward_context().attn_metadata or {}
         if batch := batches.get(self.layer.prefix):

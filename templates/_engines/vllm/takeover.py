@@ -38,7 +38,7 @@ def take_over(config: Any, size_blocks: Callable[[], None]) -> None:
         size_blocks()
         return
 
-    ops = chosen_ops()
+    ops = chosen_ops(mixer.operation)
     pages = _pages(config, ops, model, mixer)
     deployment = Deployment(
         ops,

@@ -78,6 +78,7 @@ for unused in (  # imported and never called. They need CUDA or torchvision
     sys.modules[unused] = mock.MagicMock(maybe_init_gemm_rs_ar=lambda *_, **__: False)
 
 import vllm.v1.worker.cpu.shm  # noqa: F401  vLLM's own stand-ins for streams and events
+from vllm.distributed import cleanup_dist_env_and_memory
 from vllm.model_executor.layers.mamba.abstract import MambaBase
 from vllm.model_executor.models import qwen3_next, registry
 from vllm.v1.worker import gpu_worker, mamba_utils
@@ -117,7 +118,9 @@ class Worker(gpu_worker.Worker):
         return contextlib.nullcontext()
 
 
-cpu_graphs.install()
+cpu_graphs.stand_in()
+torch.cuda.graph = cpu_graphs.capturing
+torch.cuda.is_current_stream_capturing = lambda: bool(cpu_graphs.Graph.capturing)
 cudagraph_utils.capture_pool = lambda *_, **__: contextlib.nullcontext()
 cudagraph_utils.graph_capture = lambda *_: contextlib.nullcontext(mock.Mock())
 torch.ops._C.weak_ref_tensor = lambda tensor: tensor
@@ -133,7 +136,11 @@ def started(folder, graphs=(), compilation=(), **options):
     config["cudagraph_mode"] = "FULL_DECODE_ONLY" if graphs else "NONE"
     options = DEFAULTS | {"compilation_config": config | dict(compilation)} | options
     with mock.patch("gc.collect"):  # a dozen of them take longer than all else
-        engine = start(str(folder), **options)
+        try:
+            engine = start(str(folder), **options)
+        except Exception:
+            cleanup_dist_env_and_memory()  # or the next engine would find this one's groups
+            raise
         try:
             yield engine
         finally:

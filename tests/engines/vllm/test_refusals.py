@@ -1,6 +1,8 @@
 """What is left to vLLM is named at start-up, and then nothing is changed."""
 
 import logging
+import sys
+import types
 
 import null_connector
 import pytest
@@ -227,3 +229,12 @@ def test_a_package_that_is_not_there(monkeypatch):
         ValueError, match="KERNFIT_KERNELS is '1'; expected kernfit, or a package"
     ):
         plugin.register()
+
+
+def test_a_package_without_the_models_mixer(tmp_path, monkeypatch):
+    saved(tmp_path, "mamba2")
+    monkeypatch.setitem(sys.modules, "other.ops", types.ModuleType("other.ops"))
+    monkeypatch.setenv("KERNFIT_KERNELS", "other")
+    with pytest.raises(ValueError, match="expected a package with ssd_mixer"):
+        with idle(tmp_path):
+            pass

@@ -16,9 +16,10 @@ def noting_calls(calls, run=True):
     def noting(self, tensors, options, found=None):
         call = self.inspect(self.readable(tensors), options)
         calls.append((self.name, call.facts))
-        return (
-            stock(self, tensors, options, found) if run else (call.results, call.facts)
-        )
+        if run:
+            return stock(self, tensors, options, found)
+        tensors[-1].zero_()  # `out`
+        return call.results, call.facts
 
     return mock.patch.object(Dispatcher, "__call__", noting)
 
