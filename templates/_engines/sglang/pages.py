@@ -4,37 +4,26 @@ A slot of the recurrence's pool is a page with one row of one layer. A slot of t
 only the number of the row's drafts that stand, which its next call needs wherever it is copied.
 """
 
-from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor
 
-ALIGNMENT = 128  # bytes: a line of the L2 cache
+from ..rows import cache_on_bytes, row_bytes
+
 # SGLang's kernels want that pool to be `[channels, W - 1]`, in slots of a multiple of 16 bytes.
 UNUSED_CHANNELS = 8
 
 
-def _edges(blank: Any) -> list[int]:
-    """Where each of the cache's tensors starts in a page, and the page's end, in bytes."""
-    return [0, *accumulate(it.nbytes + -it.nbytes % ALIGNMENT for it in blank.tensors)]
-
-
 def shapes(blank: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """Of a slot in the two pools, the second in fp32. `blank` is a cache of one row."""
-    words = _edges(blank)[-1] // torch.float32.itemsize
+    words = row_bytes(blank) // torch.float32.itemsize
     return (UNUSED_CHANNELS, blank.width - 1), (1, 1, words)
 
 
 def cache_on(blank: Any, pages: Tensor) -> Any:
     """On one layer's slots."""
-    raw = pages.flatten(1).view(torch.uint8)
-    return blank.on(
-        [
-            raw[:, start : start + it.nbytes].view(it.dtype).unflatten(1, it.shape[1:])
-            for it, start in zip(blank.tensors, _edges(blank), strict=False)
-        ]
-    )
+    return cache_on_bytes(blank, pages.flatten(1).view(torch.uint8))
 
 
 def accepted_in(conv: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
-from ..choice import VARIABLE, chosen_ops, chosen_package
+from ..choice import chosen_ops
 from . import modes, pages
 from . import private_sglang as sglang
 from .backend import HybridBackend, RecurrentBackend, Served
@@ -45,11 +45,7 @@ def _take_over(_: None, runner: Any, *arguments: Any, **keywords: Any) -> None:
     ]
     if reasons := [*reasons, *modes.reasons_to_leave(runner, mixers, _DRAFTERS)]:
         return _leave("; ".join(reasons))
-    if not hasattr(ops, kind.operation):
-        raise ValueError(
-            f"{VARIABLE} is {chosen_package()!r}; expected a package with "
-            f"{kind.operation}, which {model.__name__} needs"
-        )
+    chosen_ops(kind.operation)
     if for_pools := ", ".join(modes.reasons_for_pools(runner)):
         blank, store = None, f"SGLang's own pools, because of {for_pools}"
     else:

@@ -18,8 +18,9 @@ from pathlib import Path
 
 import torch
 import without_gpu  # noqa: F401
+from cpu_graphs import Graph, as_one_step
 from oracle import ORACLES
-from recorded_graphs import Graph, as_one_step, capture
+from recorded_graphs import capture
 from sglang.srt.managers.io_struct import ShutdownReq, TokenizedGenerateReqInput
 from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.plugins import load_plugins

@@ -10,7 +10,7 @@ from scripts import TRACKING, conversations, drafts, start_only, two_prompts
 from tiny_configs import CONFIGS, PUBLISHED
 
 from kernfit.errors import UserError
-from kernfit.templates._declarations import model_entries, sglang_entries
+from kernfit.templates._declarations import sglang_entries
 from kernfit.templates._declarations.model_configs import Delta, Mamba, ShortConv
 
 
@@ -34,11 +34,12 @@ def choosing_only(package):
 
 def write_package(folder, name, *configs):
     config = folder / "kernels.toml"
-    with mock.patch.object(model_entries, "entries", sglang_entries.entries):
-        for it in configs:
-            (folder / "config.json").write_text(json.dumps(it))
-            outcome = kernfit("init", "--model", folder, "--config", config)
-            assert outcome.status == 0, outcome.err
+    for it in configs:
+        (folder / "config.json").write_text(json.dumps(it))
+        outcome = kernfit(
+            "init", "--model", folder, "--engine", "sglang", "--config", config
+        )
+        assert outcome.status == 0, outcome.err
     with committed_generics():
         outcome = kernfit("gen", "--config", config)
     assert outcome.status == 0, outcome.err

@@ -5,8 +5,9 @@ from functools import partial
 
 import pytest
 import torch
+from cpu_graphs import Graph, capturing
 from deployment import Request, deploy, prompt
-from recorded_graphs import Graph, capturing, stand_in
+from recorded_graphs import stand_in
 from safetensors.torch import save_file
 from scripts import GRAPHS, HITS, TRACKING, conversations, drafts, two_prompts
 from sglang.srt.layers.attention.mamba.mamba2_metadata import ForwardStateSlots
