@@ -21,8 +21,8 @@ SIZES = dict(
 )
 QWEN = dict(linear_num_key_heads=16, linear_num_value_heads=32, layer_types=LAYERS)
 QWEN |= dict(linear_key_head_dim=128, linear_value_head_dim=128)
-NEMOTRON = dict(mamba_num_heads=64, mamba_head_dim=64, ssm_state_size=128, n_groups=8)
-NEMOTRON |= dict(chunk_size=128, layers_block_type=LAYERS)
+NEMOTRON = dict(mamba_num_heads=16, mamba_head_dim=64, ssm_state_size=128, n_groups=2)
+NEMOTRON |= dict(chunk_size=128, num_key_value_heads=1, layers_block_type=LAYERS)
 MODELS = {"qwen3_5": (QWEN, "mtp"), "nemotron_h": (NEMOTRON, "ngram")}
 
 OPTIONS = dict(
