@@ -10,10 +10,11 @@ from .dispatch.dispatcher import Dispatcher
 from .dispatch.repeats import note_miss
 from .dispatch.steering import STEERING
 from .launch.launcher import Results
-from .private_torch import any_autocast, dual_level, jit_tracing, wraps
+from .private_torch import any_autocast, dual_level, jit_tracing, transforming, wraps
 from .pytorch.gradients import Backward, differentiated
 from .pytorch.library import CustomOps
 from .pytorch.states import InPlace
+from .pytorch.transforms import transformed
 from .signature import Arguments, Tensors
 
 _TENSORS = PLAIN - {type(None)}
@@ -57,6 +58,10 @@ class Operation:
             raise RuntimeError(
                 f"torch.jit.trace cannot record {self.forward.name}; use torch.export"
             )
+        if transforming():
+            if self._stateful:
+                self.in_place.refuse_gradients(tensors)
+            return list(transformed(self.backward, tensors, options, STEERING.get()))
         first: Any = tensors[0]
         steering, key, dual = STEERING.get(), None, dual_level() >= 0
         if steering is None and not dual and type(first) in _TENSORS:

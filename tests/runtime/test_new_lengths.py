@@ -99,8 +99,8 @@ def test_a_new_length_is_held_to_strictness_and_captured(
     assert (name, facts["batch"], facts["cols"], len(planned)) == ("mul_sum", 27, 7, 2)
 
 
-def test_a_known_call_with_gradients_still_refuses_torch_func():
+def test_a_known_call_with_gradients_serves_torch_func_too():
     x = randn(2, 3).requires_grad_()
     ops.mul_sum(x, x)
-    with pytest.raises(RuntimeError, match="functorch transforms"):
-        torch.func.grad(lambda it: (ops.mul_sum(x, x) * it).sum())(randn(2))
+    gradient = torch.func.grad(lambda it: (ops.mul_sum(x, x) * it).sum())(randn(2))
+    torch.testing.assert_close(gradient, x.square().sum(1))

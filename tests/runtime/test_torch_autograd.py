@@ -254,3 +254,20 @@ def test_our_kernel_is_the_first_work_of_autograds_thread():
         text=True,
     )
     assert "right" in done.stdout, done.stderr
+
+
+def test_torch_func_gives_first_derivatives_and_refuses_the_rest():
+    x = normal(2, 3)
+
+    def total(it):
+        return ops.mul_sum(it, it).sum()
+
+    torch.testing.assert_close(torch.func.grad(total)(x), 2 * x)
+    y, pull_back = torch.func.vjp(total, x)
+    torch.testing.assert_close(pull_back(torch.ones_like(y))[0], 2 * x)
+    with pytest.raises(RuntimeError, match="mul_sum has no second derivative"):
+        torch.func.grad(lambda it: torch.func.grad(total)(it).sum())(x)
+    with pytest.raises(NotImplementedError, match="no forward-mode derivative"):
+        torch.func.jvp(total, (x,), (x,))
+    with pytest.raises(RuntimeError, match="vmap"):
+        torch.func.vmap(total)(x[None])

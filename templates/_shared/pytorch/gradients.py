@@ -10,7 +10,7 @@ from ..assumptions import Facts
 from ..dispatch.dispatcher import Dispatcher
 from ..dispatch.steering import STEERING, Steering, steered
 from ..launch.launcher import Results
-from ..private_torch import plain_apply, transforming, wraps
+from ..private_torch import plain_apply, wraps
 from ..signature import Arguments, Operand, Tensors
 
 
@@ -123,15 +123,29 @@ def _plain(tensor: torch.Tensor, strided: bool) -> torch.Tensor:
     return tensor.clone() if tensor.data_ptr() % 16 else tensor
 
 
+def remember(ctx: Any, call: Any, tensors: Tensors, results: Any, facts: Facts) -> None:
+    """`call` is a `Backward`, the options and the steering."""
+    ctx.save_for_backward(*tensors, *call[0].saved(results, facts))
+    ctx.set_materialize_grads(False)
+    ctx.call = *call, results[0] is not None and (results[0].shape, results[0].dtype)
+
+
+def recalled(ctx: Any, upstream: Tensors) -> tuple[Backward, Steering | None, Any]:
+    """What `remember` kept, with the arguments of that `Backward`."""
+    (backward, options, steering, first), stored = ctx.call, ctx.saved_tensors
+    tensors, saved = stored[: len(backward.inputs)], stored[len(backward.inputs) :]
+    if upstream[0] is None:
+        upstream = tensors[0].new_zeros(first[0], dtype=first[1]), *upstream[1:]
+    needs = ctx.needs_input_grad[1:]
+    return backward, steering, (tensors, options, saved, upstream, needs)
+
+
 class Differentiated(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Any, *tensors: Any) -> Any:
         backward, options, steering, found = call
         results, facts = backward.forward(tensors, (options, True), found)
-        ctx.save_for_backward(*tensors, *backward.saved(results, facts))
-        ctx.set_materialize_grads(False)
-        first = results[0] is not None and (results[0].shape, results[0].dtype)
-        ctx.call = backward, options, steering, first
+        remember(ctx, (backward, options, steering), tensors, results, facts)
         return tuple(results)
 
     @staticmethod
@@ -142,16 +156,12 @@ class Differentiated(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *upstream: Any) -> Any:
-        (backward, options, steering, first), stored = ctx.call, ctx.saved_tensors
-        tensors, saved = stored[: len(backward.inputs)], stored[len(backward.inputs) :]
-        if upstream[0] is None:
-            upstream = tensors[0].new_zeros(first[0], dtype=first[1]), *upstream[1:]
-        call = tensors, options, saved, upstream, ctx.needs_input_grad[1:]
+        backward, steering, call = recalled(ctx, upstream)
         if steering is STEERING.get() and not torch.is_grad_enabled():
             return None, *backward(*call)
         with torch.no_grad(), steered(steering):
             gradients = backward(*call)
-        return None, *only_once(backward.name, gradients, [*tensors, *upstream])
+        return None, *only_once(backward.name, gradients, [*call[0], *call[3]])
 
 
 _apply = plain_apply(Differentiated)
@@ -162,7 +172,7 @@ def differentiated(
 ) -> Any:
     """The results of a call, recorded by autograd, as are any copies that it needs."""
     forward = backward.forward
-    if steering is None and not transforming():
+    if steering is None:
         if found := forward.find(tensors, (options, True)):
             return _apply((backward, options, None, found), *tensors)
     call = backward, options, steering, None
@@ -185,7 +195,11 @@ class _Final(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *_: Any) -> Any:
-        raise RuntimeError(
-            f"{ctx.operation} has no second derivative: "
-            "its gradient cannot be differentiated again (double backward)"
-        )
+        raise no_second_derivative(ctx.operation)
+
+
+def no_second_derivative(operation: str) -> RuntimeError:
+    return RuntimeError(
+        f"{operation} has no second derivative: "
+        "its gradient cannot be differentiated again (double backward)"
+    )
