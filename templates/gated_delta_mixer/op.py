@@ -8,9 +8,11 @@ from torch import Tensor
 from .._shared.cache import Cache, new_cache
 from .._shared.checks import flag, number
 from .._shared.operation import Operation, autocast
+from .._shared.pytorch.context_parallel import check_parallel
 from .._shared.recurrences import bound, count, scaled, with_channels
 from .._shared.serving import CHECKS, describe_states, mix
 from .._shared.signature import Arguments
+from .unfused import unfused
 
 __all__ = ["delta_cache", "gated_delta_mixer"]
 
@@ -44,6 +46,7 @@ def gated_delta_mixer(
     max_length: int | None = None,
     batch_invariant: bool = False,
     out: Tensor | None = None,
+    process_group: Any = None,
 ) -> Any:
     """All that lies between the projections of a Gated DeltaNet or KDA layer.
 
@@ -58,9 +61,29 @@ def gated_delta_mixer(
     saves launches, and with `batch_invariant` a sequence's bits depend on no other.
 
     With `output_final_state` the result is `(y, final state)`, both with gradients.
+    With `process_group`, its ranks hold a sequence's segments in order.
     """
     gates = beta_activation, precision, lower_bound, activation
     weights = conv_weight, A_log, dt_bias, norm_weight
+    if process_group is not None:
+        states = dict(conv_state=conv_state, state=state, slots=slots, cache=cache)
+        served = dict(fresh=fresh, drafts=drafts, accepted=accepted, out=out)
+        check_parallel(
+            process_group, **states, **served, batch_invariant=batch_invariant or None
+        )
+        y, final = unfused(
+            (qkv, z, a, b),
+            weights,
+            (key_heads, _key_size(qkv, z, count("key_heads", key_heads))),
+            {"eps": eps, "activation": activation},
+            {"cu_seqlens": cu_seqlens, "process_group": process_group},
+            scale=scale,
+            beta_activation=beta_activation,
+            precision=precision,
+            lower_bound=lower_bound,
+            output_final_state=output_final_state,
+        )
+        return (y, final) if output_final_state else y
     options = key_heads, eps, scale, *gates, output_final_state
     y, final = mix(
         OPERATION,

@@ -9,6 +9,7 @@ from torch import Tensor
 from .._shared.cache import Cache, new_cache
 from .._shared.checks import flag, number
 from .._shared.operation import Operation, autocast
+from .._shared.pytorch.context_parallel import check_parallel
 from .._shared.recurrences import (
     adding_channels,
     count,
@@ -18,6 +19,7 @@ from .._shared.recurrences import (
 )
 from .._shared.serving import CHECKS, describe_states, mix
 from .._shared.signature import Arguments
+from .unfused import unfused
 
 __all__ = ["ssd_cache", "ssd_mixer"]
 
@@ -53,6 +55,7 @@ def ssd_mixer(
     max_length: int | None = None,
     batch_invariant: bool = False,
     out: Tensor | None = None,
+    process_group: Any = None,
 ) -> Any:
     """All that lies between the projections of a Mamba-2 layer.
 
@@ -68,9 +71,32 @@ def ssd_mixer(
     saves launches, and with `batch_invariant` a sequence's bits depend on no other.
 
     With `output_final_state` the result is `(y, final state)`, both with gradients.
+    With `process_group`, its ranks hold a sequence's segments in order.
     """
     weights = conv_weight, conv_bias, A, D, dt_bias, norm_weight
     norm = groups if norm_groups is None else norm_groups, gate_first, eps
+    if process_group is not None:
+        states = dict(conv_state=conv_state, state=state, slots=slots, cache=cache)
+        served = dict(fresh=fresh, drafts=drafts, accepted=accepted, out=out)
+        check_parallel(
+            process_group,
+            **states,
+            **served,
+            seq_idx=seq_idx,
+            batch_invariant=batch_invariant or None,
+        )
+        size = z.shape[-1] // count("norm_groups", norm[0])
+        y, final = unfused(
+            (xBC, z, dt),
+            (*weights[:2], -A.float().exp() if A_is_log else A, *weights[3:]),
+            count("groups", groups),
+            {"eps": eps, "gate_first": gate_first, "group_size": size},
+            {"cu_seqlens": cu_seqlens, "process_group": process_group},
+            dt_limit=dt_limit,
+            precision=precision,
+            output_final_state=output_final_state,
+        )
+        return (y, final) if output_final_state else y
     options = groups, *norm, *limits(dt_limit), precision, A_is_log, output_final_state
     y, final = mix(
         OPERATION,
