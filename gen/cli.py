@@ -84,6 +84,17 @@ def init(
             help="What --model runs in. [default: as its config says, or any]"
         ),
     ] = None,
+    revision: Annotated[
+        str | None,
+        typer.Option(help="A branch, tag or commit of --model on Hugging Face."),
+    ] = None,
+    like: Annotated[
+        str | None,
+        typer.Option(
+            metavar="MODEL_TYPE",
+            help="Read --model's config as that of this architecture.",
+        ),
+    ] = None,
     engine: Annotated[
         str | None,
         typer.Option(
@@ -105,18 +116,19 @@ def init(
         raise UserError("--tensor-parallel is given; expected --engine too")
     if model is not None:
         served = None if engine is None else deployment_in(engine, tensor_parallel or 1)
-        added, wanted = add_model(config, model, dtype, served)
+        added, wanted = add_model(config, model, dtype, served, revision, like)
         show(f"{config}: {added} entries added, {wanted - added} there already")
         if served:
             show("After `kernfit gen`, set KERNFIT_KERNELS to your package's name")
         else:
             show("After `kernfit gen`, pass the model to your package's `accelerate`")
-    elif dtype is not None or engine is not None:
-        given = "--engine" if dtype is None else "--dtype"
-        raise UserError(f"{given} is given; expected --model too")
-    else:
-        scaffold.write_config(config)
-        show(f"wrote {config}; `kernfit capture SCRIPT` adds entries to it")
+        return
+    others = {"dtype": dtype, "revision": revision, "like": like, "engine": engine}
+    for name, value in others.items():
+        if value is not None:
+            raise UserError(f"--{name} is given; expected --model too")
+    scaffold.write_config(config)
+    show(f"wrote {config}; `kernfit capture SCRIPT` adds entries to it")
 
 
 @app.command()

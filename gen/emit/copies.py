@@ -8,7 +8,7 @@ from kernfit.config.reader import Config
 from kernfit.errors import UserError, quoted, suggest
 from kernfit.family.loading import MODELS, SHARED, Source
 from kernfit.family.modules import Import, copied_modules, package_imports, read_module
-from kernfit.templates._models.known import SERVED_BY
+from kernfit.templates._models.known import MODULES
 
 # Beside the families, in every package.
 _ALWAYS = ("_samples", "_shared", "compat", "nn", "ops")
@@ -25,7 +25,7 @@ def model_files(config: Config) -> dict[str, str]:
     """`accelerate`, with the kinds of layer whose families the package has."""
     held = {"_shared", *(it.name for it in config.variants)}
     files: dict[str, str] = {}
-    for root in ("__init__", "replacing", *sorted(set(SERVED_BY.values()))):
+    for root in ("__init__", "replacing", "calls", "probe", *sorted(MODULES)):
         modules, needs = _with_siblings(root)
         if needs <= held:
             files |= {f"_models/{it}.py": _model_module(it)[0] for it in modules}

@@ -18,6 +18,7 @@ from kernfit.files import editing
 from kernfit.spec import Value
 from kernfit.templates._declarations import model_configs, model_entries
 from kernfit.templates._declarations.deployments import ENGINES, Deployment
+from kernfit.templates._models.architectures import ARCHITECTURES
 
 FILE = "config.json"
 DTYPES = ("bfloat16", "float16", "float32")
@@ -29,16 +30,26 @@ def deployment_in(engine: str, ranks: int) -> Deployment:
 
 
 def add_model(
-    path: Path, model: str, dtype: str | None, deployment: Deployment | None
+    path: Path,
+    model: str,
+    dtype: str | None,
+    deployment: Deployment | None,
+    revision: str | None = None,
+    like: str | None = None,
 ) -> tuple[int, int]:
     """Add what the config lacks, starting one if need be. Counts those, and all."""
     caller = deployment or model_entries
     with at("--dtype"):
         chosen = [choice(dtype, DTYPES)] if dtype else []
-    file = _find(model)
+    with at("--like"):
+        like = like and str(choice(like, list(ARCHITECTURES)))
+    file = _find(model, revision)
     values = _load(file)
     with at(str(file) if os.path.exists(os.path.expanduser(model)) else model):
-        layer, stated = model_configs.read(values)
+        layer, stated = model_configs.read(values, like)
+        name = like or model_configs.model_type(values)
+        if deployment:
+            deployment.check(name)
         if deployment and not chosen and len(set(map(str, stated.values()))) > 1:
             raise UserError(
                 f"{' and '.join(stated)} differ; --dtype says what the engine runs it in"
@@ -62,7 +73,7 @@ def add_model(
                     if chosen[1:] and "dtype" in keys
                     else []
                 )
-                stem = "_".join([_model_type(values), *words, caller.purpose(keys)])
+                stem = "_".join([name, *words, caller.purpose(keys)])
                 title = _title(stem, variants[0], named)
                 named.append(replace(variants[0], name=title))
                 new.append((family, {("name",): title} | table, comment))
@@ -77,11 +88,6 @@ def _title(stem: str, variant: Variant, others: Sequence[Variant]) -> str:
     namesakes = [it for it in kin if it.name == stem][:1]
     words = own_words([variant, *namesakes])[0]
     return free_title(stem, words, {it.name for it in kin})
-
-
-def _model_type(values: Mapping[str, Any]) -> str:
-    name = values.get("model_type") or values["text_config"]["model_type"]
-    return str(name).removesuffix("_text")
 
 
 def _dtypes(stated: Mapping[str, object]) -> list[Value]:
@@ -104,9 +110,14 @@ def _dtypes(stated: Mapping[str, object]) -> list[Value]:
     return list(found) or [None]
 
 
-def _find(model: str) -> Path:
+def _find(model: str, revision: str | None) -> Path:
     local = Path(os.path.expanduser(model))
     if local.exists():
+        if revision is not None:
+            raise UserError(
+                f"--revision is given, and {quoted(model)} is here; "
+                "expected a name on Hugging Face"
+            )
         return local / FILE if local.is_dir() else local
     missing = f"{quoted(model)} is no folder here"
     try:
@@ -116,7 +127,7 @@ def _find(model: str) -> Path:
             f"{missing}; to look it up on Hugging Face, run `pip install huggingface_hub`"
         ) from None
     try:
-        return Path(hf_hub_download(model, FILE))
+        return Path(hf_hub_download(model, FILE, revision=revision))
     except Exception as problem:  # of whichever HTTP client the hub uses
         cause = " ".join(str(problem).split())
         raise UserError(

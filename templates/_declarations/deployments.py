@@ -8,12 +8,20 @@ from kernfit.templates._declarations.model_configs import Delta, Layer, Mamba
 from kernfit.templates._declarations.model_entries import Entry, Keys
 
 ENGINES = {"vllm": vllm_entries.entries, "sglang": sglang_entries.entries}
+TITLES = {"vllm": "vLLM", "sglang": "SGLang"}
+# The architectures whose layers a plug-in may take over.
+SERVED = "qwen3_next qwen3_5 qwen3_5_moe olmo_hybrid kimi_linear".split()
+SERVED += "mamba2 nemotron_h granitemoehybrid falcon_h1".split()
 
 
 @dataclass(frozen=True)
 class Deployment:
     engine: str
     ranks: int  # of tensor parallelism
+
+    def check(self, architecture: str) -> None:
+        if architecture not in SERVED:
+            raise UserError(f"kernfit leaves this model to {TITLES[self.engine]}")
 
     def entries(self, layer: Layer, dtype: object) -> list[Entry]:
         return ENGINES[self.engine](self._shard(layer), dtype)

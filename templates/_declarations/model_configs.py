@@ -10,6 +10,7 @@ from typing import Any
 from kernfit.errors import UserError, quoted
 from kernfit.spec import Size
 from kernfit.templates._declarations import recurrences
+from kernfit.templates._models.architectures import ARCHITECTURES
 from kernfit.templates.causal_conv1d.family import WIDTH
 
 
@@ -22,6 +23,8 @@ class Delta:
     W: int
     doubled: bool = False  # beta goes up to 2
     per_channel: bool = False
+    gate: str = "silu"  # the norm's
+    bounded: bool = False  # the decay has a `lower_bound`
 
 
 @dataclass(frozen=True)
@@ -54,8 +57,14 @@ MOST_VALUE_HEADS = 256  # to a key head of the delta rule
 class Keys:
     """A config's values. Of several names for one, the first that is set counts."""
 
-    def __init__(self, values: Mapping[str, Any], prefix: str = "") -> None:
-        self.values, self.prefix = values, prefix
+    def __init__(
+        self,
+        values: Mapping[str, Any],
+        prefix: str = "",
+        defaults: Mapping[str, Any] | None = None,
+    ) -> None:
+        """`defaults` are an architecture's own, which go before those of a reader."""
+        self.values, self.prefix, self.defaults = values, prefix, defaults or {}
 
     def size(self, names: str, default: int, axis: str = "H") -> int:
         """Within what the operations take for this axis of theirs."""
@@ -93,30 +102,35 @@ class Keys:
         """Without those of these keys that leave transformers to work them out."""
         unset = [it for it in names.split() if self.values.get(it) in (None, "auto")]
         values = {key: it for key, it in self.values.items() if key not in unset}
-        return Keys(values, self.prefix)
+        return Keys(values, self.prefix, self.defaults)
 
     def table(self, name: str) -> "Keys":
         value = self.values.get(name) or {}
         name = self.prefix + name
         if not isinstance(value, Mapping):
             raise UserError(f"{name} is {quoted(value)}; expected an object")
-        return Keys(value, f"{name}.")
+        return Keys(value, f"{name}.", self.defaults)
 
     def first(self, names: str, default: Any) -> tuple[str, Any]:
         """The value, and what a message calls it."""
         for name in names.split():
             if name in self.values:
                 return self.prefix + name, self.values[name]
-        return f"the default of {self.prefix}{names.split()[0]}", default
+        name = names.split()[0]
+        return f"the default of {self.prefix}{name}", self.defaults.get(name, default)
 
 
 def _qwen(keys: Keys) -> Delta:
     heads = ("linear_num_key_heads", 16), ("linear_num_value_heads", 32)
+    name, gate = keys.derivable("output_gate_type").first("output_gate_type", "silu")
+    if gate not in ("silu", "swish", "sigmoid"):
+        raise UserError(f"{name} is {quoted(gate)}; expected silu or sigmoid")
     return Delta(
         *keys.heads(*heads, MOST_VALUE_HEADS),
         keys.size("linear_key_head_dim", 128, "K"),
         keys.size("linear_value_head_dim", 128, "V"),
         keys.size("linear_conv_kernel_dim", 4, "W"),
+        gate="sigmoid" if gate == "sigmoid" else "silu",
     )
 
 
@@ -140,13 +154,34 @@ def _olmo(keys: Keys) -> Delta:
     )
 
 
-def _kimi(keys: Keys) -> Delta:
+def _kda(heads: int, size: int, W: int, bounded: bool) -> Delta:
+    form: dict[str, Any] = {"per_channel": True, "gate": "sigmoid", "bounded": bounded}
+    return Delta(heads, heads, size, size, W, **form)
+
+
+def _kimi(keys: Keys, heads: int = 32, bounded: bool = False) -> Delta:
     own = keys.table("linear_attn_config")
-    heads = own.size("num_heads", keys.size("linear_num_heads", 32))
+    heads = own.size("num_heads", keys.size("linear_num_heads", heads))
     size = own.size("head_dim", keys.size("linear_head_dim", 128, "K"), "K")
     W = keys.size("linear_conv_kernel_dim", 4, "W")
-    W = own.size("short_conv_kernel_size", W, "W")
-    return Delta(heads, heads, size, size, W, per_channel=True)
+    return _kda(heads, size, own.size("short_conv_kernel_size", W, "W"), bounded)
+
+
+def _glm(keys: Keys) -> Delta:
+    own = keys.table("linear_attn_config")
+    _, bound = own.first("gate_lower_bound", keys.first("linear_lower_bound", -5.0)[1])
+    is_safe = bool(own.values) and own.flag("safe_gate", True)
+    return _kimi(keys, 64, bound is not None or is_safe)
+
+
+def _bailing(keys: Keys) -> Delta:
+    """Once transformers has saved the config, `head_dim` is that of the attention layers."""
+    return _kda(
+        keys.size("num_attention_heads", 32),
+        keys.size("linear_head_dim head_dim", 128, "K"),
+        keys.size("short_conv_kernel_size", 4, "W"),
+        keys.flag("kda_safe_gate", True),
+    )
 
 
 def _mamba2(keys: Keys) -> Mamba:
@@ -193,49 +228,102 @@ def _falcon(keys: Keys) -> Mamba:
     )
 
 
-def _lfm2(keys: Keys) -> ShortConv:
+def _zamba(keys: Keys) -> Mamba:
+    groups, heads = keys.heads(("mamba_ngroups", 1), ("n_mamba_heads", 8))
+    channels = keys.size("mamba_expand", 2) * keys.size("hidden_size", 2560)
+    return Mamba(
+        groups,
+        heads,
+        keys.size("mamba_d_state", 64, "K"),
+        keys.size("mamba_headdim", channels // heads, "V"),
+        keys.size("mamba_d_conv", 4, "W"),
+        conv_bias=True,
+    )
+
+
+def _state_spaces(keys: Keys) -> Mamba:
+    """The checkpoints of Mamba's authors, whose defaults are mamba-ssm's."""
+    own = keys.table("ssm_cfg")
+    name, kind = own.first("layer", "Mamba1")
+    if kind != "Mamba2":
+        raise UserError(f"{name} is {quoted(kind)}; kernfit serves only 'Mamba2'")
+    channels = own.size("expand", 2) * keys.size("d_model", 2560)
+    P = own.size("headdim", 64, "V")
+    return Mamba(
+        own.size("ngroups", 1),
+        own.derivable("d_ssm").size("d_ssm", channels) // P,
+        own.size("d_state", 128, "K"),
+        P,
+        own.size("d_conv", 4, "W"),
+        own.flag("conv_bias", True),
+        normed=own.flag("rmsnorm", True),
+        gate_first=not own.flag("norm_before_gate", False),
+    )
+
+
+def _lfm(keys: Keys) -> ShortConv:
     width, bias = keys.size("conv_L_cache", 3, "W"), keys.flag("conv_bias", False)
     return ShortConv(keys.size("hidden_size", 2560), width, bias)
 
 
+def _codec(keys: Keys) -> ShortConv:
+    """Of its decoder, which is what streams."""
+    return _lfm(keys.table("decoder_config"))
+
+
+# By an architecture's `keys`.
 READERS: dict[str, Callable[[Keys], Layer]] = {
-    "qwen3_next": _qwen,
-    "qwen3_5": _qwen,
-    "qwen3_5_moe": _qwen,
-    "olmo_hybrid": _olmo,
-    "kimi_linear": _kimi,
+    "qwen": _qwen,
+    "olmo": _olmo,
+    "kimi": _kimi,
+    "glm": _glm,
+    "bailing": _bailing,
     "mamba2": _mamba2,
-    "nemotron_h": _nemotron,
-    "granitemoehybrid": _granite,
-    "falcon_h1": _falcon,
-    "lfm2": _lfm2,
+    "nemotron": _nemotron,
+    "granite": _granite,
+    "falcon": _falcon,
+    "zamba": _zamba,
+    "lfm": _lfm,
+    "codec": _codec,
 }
 
 
-def read(config: Mapping[str, Any]) -> tuple[Layer, dict[str, object]]:
+def model_type(config: Mapping[str, Any]) -> str:
+    """That of the language model, in a multimodal one."""
+    name = Keys(config).table("text_config").values.get("model_type")
+    name = name or config.get("model_type") or "mamba2" * ("ssm_cfg" in config)
+    if not name:
+        raise UserError("there is no model_type; expected a config of transformers")
+    return str(name).removesuffix("_text")
+
+
+def read(
+    config: Mapping[str, Any], like: str | None = None
+) -> tuple[Layer, dict[str, object]]:
     """The layer, and by their keys the dtypes that the config states.
 
+    It is read as that of the architecture `like`, or else of its own.
     transformers takes that of `text_config` for the language model alone, and the outer one
     for the whole of a multimodal model.
     """
     outer = Keys(config)
     text = outer.table("text_config")
     keys = text if text.values else outer
-    values = keys.values
-    name = values.get("model_type", config.get("model_type"))
-    if name is None:
-        raise UserError("there is no model_type; expected a config of transformers")
-    reader = READERS.get(str(name).removesuffix("_text"))
-    if reader is None:
+    name = like or model_type(config)
+    if name not in ARCHITECTURES:
         raise UserError(
             f"a {quoted(name)} model has no layer that kernfit knows "
-            f"(it knows {', '.join(READERS)})"
+            f"(it knows {', '.join(ARCHITECTURES)}; --like names one with the same keys)"
         )
-    if not _has_recurrent_layer(values):
+    if not _has_recurrent_layer(keys.values):
         raise UserError(f"this {name} model has no recurrent layer for kernfit to run")
+    it = ARCHITECTURES[name]
+    is_mambas_own = "ssm_cfg" in config and "model_type" not in config
+    reader = _state_spaces if is_mambas_own else READERS[it.keys]
+    layer = reader(Keys(keys.values, keys.prefix, it.defaults))
     names = "dtype torch_dtype"
     stated = dict(it.derivable(names).first(names, None) for it in (text, outer))
-    return reader(keys), {key: it for key, it in stated.items() if it}
+    return layer, {key: it for key, it in stated.items() if it}
 
 
 def _has_recurrent_layer(values: Mapping[str, Any]) -> bool:

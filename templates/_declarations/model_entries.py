@@ -101,9 +101,10 @@ def _delta(it: Delta) -> list[Entry]:
         "per_channel": it.per_channel,
     }
     heads |= {} if it.per_channel else {"align.g": "any"}
-    gate = {"activation": "sigmoid" if it.per_channel else "silu"}
+    gate = {"activation": it.gate}
     mixer = heads | gate | _WEIGHTS | _open("A_dtype") | {"W": it.W, "history": it.W}
     mixer["beta_activation"] = "twice_sigmoid" if it.doubled else "sigmoid"
+    mixer |= {"bounded": True} if it.bounded else {}
     channels = 2 * it.H * it.K + it.HV * it.V
     rule = heads | {"l2norm": True} | _slices("q k v", it.K, it.V)
     norm = gate | _open("weight_dtype") | {"width": it.V, "backward": True}

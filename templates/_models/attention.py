@@ -3,15 +3,35 @@
 transformers does so only by positions, and only with neither a mask nor a cache.
 """
 
-import sys
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
+from transformers import masking_utils as masks
 
 from .bounds import Bounds
 
-masks = sys.modules["transformers.masking_utils"]  # which the model has imported
+_BY_A_MASK = {"full_attention", "sliding_attention", "linear_attention"}
+_INDEXED = "indexed_attention"  # which pools its keys in groups, and picks among those
+
+
+def _kinds(config: Any) -> Any:
+    return getattr(config, "layer_types", None) or ()
+
+
+def why_unpackable(config: Any, rows: int) -> str | None:
+    """Why this model's attention could not keep packed sequences apart, if it could not."""
+    for kind in _kinds(config):
+        if kind == _INDEXED and hasattr(masks, "create_compression_mask"):
+            if rows > 1:
+                return (
+                    f"several rows are packed; this model's {kind} takes one such row"
+                )
+        elif kind.endswith("_attention") and kind not in _BY_A_MASK:
+            return f"the batch is packed; this model's {kind} needs a row for each sequence"
+    return None
 
 
 def kept_apart(
@@ -24,6 +44,10 @@ def kept_apart(
     places = torch.arange(rows * length, device=x.device) if places is None else places
     labels = torch.searchsorted(bounds.offsets, places, right=True).view(rows, length)
     config, makers = model.config, masks.ALL_MASK_ATTENTION_FUNCTIONS
+    if _INDEXED in _kinds(config):
+        offsets = bounds.offsets if bounds.real is None else _runs(labels, bounds.real)
+        groups = masks.create_compression_mask(config, x, None, cu_seq_lens_q=offsets)
+        return _with_masks(bounds, **{_INDEXED: groups})
     make = makers.get(config._attn_implementation, masks.flash_attention_mask)
     # A static cache has all its columns from the start.
     layers = getattr(cache, "layers", [])
@@ -31,26 +55,38 @@ def kept_apart(
     if make is masks.flash_attention_mask:
         return _by_offsets(bounds, labels, keywords, rows > 1 and columns > length)
     allowed = masks.packed_sequence_mask_function(
-        torch.nn.functional.pad(labels, (0, columns - length), value=-1)
+        pad(labels, (0, columns - length), value=-1)
     )
     if keywords.get("is_causal", getattr(config, "is_causal", True)) is not False:
         allowed = masks.and_masks(masks.causal_mask_function, allowed)
-    mask = make(
+    make = functools.partial(
+        make,
         batch_size=rows,
         q_length=length,
-        kv_length=columns,
-        mask_function=allowed,
         allow_is_causal_skip=False,
         dtype=x.dtype if x.is_floating_point() else model.dtype,
         config=config,
         device=x.device,
     )
-    return _with_mask(mask, bounds)
+    made = {"full_attention": make(kv_length=columns, mask_function=allowed)}
+    if "sliding_attention" in _kinds(config):
+        # The window counts real tokens, as it would in the sequence alone.
+        counts = pad(places.view(rows, length), (0, columns - length))
+
+        def is_near(b: Tensor, h: Tensor, query: Tensor, key: Tensor) -> Any:
+            return (counts[b, query] - counts[b, key]).abs() < config.sliding_window
+
+        sliding = _kinds(config).index("sliding_attention")
+        made["sliding_attention"] = make(
+            kv_length=cache.get_mask_sizes(length, sliding)[0] if layers else length,
+            mask_function=masks.and_masks(allowed, is_near),
+        )
+    return _with_masks(bounds, **made)
 
 
-def _with_mask(mask: Any, bounds: Bounds) -> dict[str, Any]:
+def _with_masks(bounds: Bounds, **made: Any) -> dict[str, Any]:
     recurrent = dict.fromkeys(["linear_attention", "conv"], bounds.real)
-    return {"attention_mask": {"full_attention": mask} | recurrent}
+    return {"attention_mask": dict.fromkeys(_BY_A_MASK) | recurrent | made}
 
 
 def _by_offsets(
@@ -77,17 +113,17 @@ def _by_offsets(
     given = dict.fromkeys(["cu_seq_lens_q", "cu_seq_lens_k"], offsets.int())
     longest = longest or labels.shape[1]
     lengths = dict.fromkeys(["max_length_q", "max_length_k"], longest)
-    return _with_mask(None, bounds) | given | lengths
+    return _with_masks(bounds) | given | lengths
 
 
 def _runs(labels: Tensor, real: Tensor) -> Tensor:
     """Offsets by which each run of padding is a sequence too."""
     found, lengths = labels.flatten().unique_consecutive(return_counts=True)
-    offsets = torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
+    offsets = pad(lengths.cumsum(0), (1, 0))
     sequences = found[real.flatten()[offsets[:-1]]]
     if (sequences.diff() == 0).any():
         raise ValueError(
-            "a packed sequence has padding within it, which flash attention cannot skip; "
-            "expected padding between sequences, or attn_implementation='sdpa'"
+            "a packed sequence has padding within it, which flash attention and indexed "
+            "attention cannot skip; expected padding between sequences"
         )
     return offsets

@@ -18,7 +18,8 @@ class Bounds(NamedTuple):
 
     `packed` says that a row has several sequences, and is None where a compiler cannot know.
     With padding, `real` marks the other `tokens`. `order` lists those first, and `places` is
-    its inverse. No sequence covers the padding, so kernels skip it.
+    its inverse. No sequence covers the padding, so kernels skip it. With a `group`,
+    its ranks hold the rows' segments.
     """
 
     offsets: Tensor | None = None
@@ -27,6 +28,7 @@ class Bounds(NamedTuple):
     order: Tensor | None = None
     places: Tensor | None = None
     tokens: int | None = None
+    group: Any = None
 
 
 PLAIN = Bounds()
@@ -69,12 +71,24 @@ def find_bounds(
         starts = None
     if starts is None and (real is None or not moves):
         return Bounds(real=real)
-    return _joined(x, real, starts, further, tokens)
+    labels = labels_of(x, starts)
+    count = None if starts is not None and further is None else rows + (further or 0)
+    bounds = labelled(labels, labels[-1] + 1, real, count)
+    packed = None if count is None else starts is not None
+    return bounds._replace(packed=packed, tokens=tokens)
 
 
 def can_wait(x: Tensor) -> bool:
     """Whether the host may read a tensor now."""
     return not (torch.compiler.is_compiling() or _is_captured(x))
+
+
+def require(x: Tensor, holds: Tensor, reason: str) -> None:
+    """Raises ValueError, or where the host cannot wait, asserts on the GPU."""
+    if not can_wait(x):
+        assert_on_device(holds, reason)
+    elif not holds:
+        raise ValueError(reason)
 
 
 def _is_captured(x: Tensor) -> bool:
@@ -115,26 +129,28 @@ def _counted(real: Tensor | None, starts: Tensor | None) -> tuple[int | None, in
     return tokens, further
 
 
-def _joined(
-    x: Tensor,
-    real: Tensor | None,
-    starts: Tensor | None,
-    further: int | None,
-    tokens: int | None,
-) -> Bounds:
-    """Every row starts a sequence, even an empty one, so that it keeps its row of a cache."""
+def labels_of(x: Tensor, starts: Tensor | None) -> Tensor:
+    """Each token's sequence, along all rows.
+
+    Every row starts one, even an empty one, so that it keeps its row of a cache.
+    """
     rows, length = x.shape[:2]
     labels = torch.arange(rows, device=x.device)[:, None].expand(rows, length).flatten()
-    if starts is not None:
-        labels = labels + starts.flatten().cumsum(0)
-    count, order, places = labels[-1] + 1, None, None
+    return labels if starts is None else labels + starts.flatten().cumsum(0)
+
+
+def labelled(
+    labels: Tensor, sequences: Any, real: Tensor | None, count: int | None
+) -> Bounds:
+    """`count` is the number of `sequences`, if the host knows it."""
+    order = places = None
     if real is not None:
-        labels, order = torch.where(real.flatten(), labels, count).sort(stable=True)
+        labels, order = torch.where(real.flatten(), labels, sequences).sort(stable=True)
         places = order.argsort()
-    if starts is not None and further is None:
-        return Bounds(_offsets_of_any(labels, count), None, real, order, places)
-    offsets = _offsets(labels, rows + (further or 0))
-    return Bounds(offsets, starts is not None, real, order, places, tokens)
+    offsets = (
+        _offsets_of_any(labels, sequences) if count is None else _offsets(labels, count)
+    )
+    return Bounds(offsets, real=real, order=order, places=places)
 
 
 def _offsets(labels: Tensor, count: int) -> Tensor:

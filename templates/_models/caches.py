@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._shared.private_torch import assert_on_device
-from .bounds import Bounds, can_wait, find_bounds
+from .bounds import Bounds, can_wait, find_bounds, require
 from .drafts import is_verify
 
 CONTINUED = (
@@ -29,20 +28,22 @@ def given_cache(keywords: Mapping[str, Any]) -> Any:
 
 
 def bounds_with(
-    parts: Sequence[Any], x: Tensor, mask: Tensor | None, keywords: Mapping[str, Any]
+    parts: Sequence[Any],
+    x: Tensor,
+    mask: Tensor | None,
+    keywords: Mapping[str, Any],
+    unpackable: str | None = None,
 ) -> Bounds:
     """A call's bounds, given these recurrent layers of its cache, if it has one."""
     started = any(it.has_previous_state[0] for it in parts)
     records = any(it.record_past for it in parts[:1])
-    bounds = find_bounds(x, mask, keywords, CONTINUED if started else None, not records)
+    unpackable = CONTINUED if started else unpackable
+    bounds = find_bounds(x, mask, keywords, unpackable, not records)
     if bounds.offsets is None and bounds.real is not None:
         # Zeros leave a state as it is only while that is zero.
         real = bounds.real
         leads = (real if started else real[:, 1:] >= real[:, :-1]).all()
-        if not can_wait(x):
-            assert_on_device(leads, RECORDED)
-        elif not leads:
-            raise ValueError(RECORDED)
+        require(x, leads, RECORDED)
     return bounds
 
 

@@ -15,12 +15,14 @@ from ..causal_conv1d.op import causal_conv1d
 from .bounds import KEYWORD, Bounds, pack, unpack
 from .caches import Memory, bounds_with, given_cache
 from .drafts import verified
+from .known import RANKS
 from .parts import convolved_by, is_plain, taps
 
 Scan = Callable[..., tuple[Tensor, Tensor | None]]
+Mix = Callable[[Any, "Call"], Tensor]
 
 
-def forward_of(stock: Any, mix: Callable[[Any, "Call"], Tensor]) -> Any:
+def forward_of(stock: Any, mix: Mix) -> Any:
     """A layer's `forward`, where `mix(layer, call)` is what it does on the kernels."""
 
     def forward(
@@ -33,14 +35,23 @@ def forward_of(stock: Any, mix: Callable[[Any, "Call"], Tensor]) -> Any:
         x, bounds = hidden_states, kwargs.get(KEYWORD)
         cache = given_cache(kwargs) if cache is None else cache
         if bounds is None:  # the layer is called by itself
+            if RANKS in self.__dict__:
+                raise ValueError(
+                    "a layer with a process_group is called without its model's "
+                    "keywords; expected a call of the model"
+                )
             parts = [] if cache is None else [cache.layers[self.layer_idx]]
             bounds = bounds_with(parts, x, attention_mask, kwargs)
         memory = None if cache is None else Memory(cache, self.layer_idx, x, bounds)
-        if memory is not None and bounds.packed:
+        if memory is not None and (bounds.packed or bounds.group is not None):
             memory.forgo()
             memory = None
         if x.is_cuda or INTERPRETED and x.is_cpu:
             return mix(self, Call(self, x, bounds, memory))
+        if bounds.group is not None:
+            raise ValueError(
+                f"a layer's input is on {x.device}; process_group needs a GPU"
+            )
         if bounds.offsets is None or memory and len(bounds.offsets) == len(x) + 1:
             return stock.forward(self, x, cache, attention_mask)
         if memory is not None:
@@ -77,6 +88,8 @@ class Call:
         self.keywords: dict[str, Any] = (
             {} if offsets is None else {"cu_seqlens": offsets}
         )
+        if bounds.group is not None:
+            self.keywords["process_group"] = bounds.group
         self.early = bounds.order is not None and all(
             is_plain(it) for it in layer.modules() if it is not layer
         )
@@ -139,6 +152,11 @@ class Call:
         elif memory is not None:
             before = memory.exchange_window(x, self.width)
         if not readable:
+            if self.bounds.group is not None:
+                raise ValueError(
+                    "a convolution has a hook or an adapter, which would see only its "
+                    "rank's segment; expected none with process_group"
+                )
             y = convolved_by(module, x, before, self.bounds, self.width - 1)
             return self._masked(torch.nn.functional.silu(y) if activation else y)
         y, _ = causal_conv1d(

@@ -1,4 +1,4 @@
-"""The delta-rule layers of Qwen3-Next, Qwen3.5, OLMo Hybrid and Kimi Linear."""
+"""Layers of the gated delta rule and of KDA, which differ only in their projections."""
 
 import functools
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from .._shared.cache import Cache
 from ..gated_delta_mixer.op import delta_cache, gated_delta_mixer
 from ..gated_delta_rule.op import gated_delta_rule
 from ..gated_rms_norm.op import gated_rms_norm
-from .calls import Call, forward_of
+from .calls import Call, Mix
 from .parts import beyond_kernels, is_plain, taps
 
 
@@ -29,9 +29,26 @@ class Projected(NamedTuple):
     norm: Any
     out: Any
     doubled: bool = False
+    lower_bound: float | None = None
 
 
-def _qwen3_5(layer: Any, x: Tensor) -> Projected:
+def _mix_of(project: Callable[[Any, Tensor], Projected]) -> Mix:
+    def mix(layer: Any, call: Call) -> Tensor:
+        it, convolution = project(layer, call.x), layer.conv1d
+        if call.late:
+            qkv, z, a, b = (call.packed(each) for each in it[:4])
+            it = Projected(qkv, z, a, b, *it[4:])
+        fusable = call.fusable and it.A_log is not None and is_plain(it.norm)
+        fusable = fusable and is_plain(convolution, offloaded=True)
+        if not fusable or (y := _fused(call, it, convolution)) is None:
+            y = _separate(call, it, convolution)
+        return call.output(it.out, y.flatten(2))
+
+    return mix
+
+
+@_mix_of
+def qwen3_5(layer: Any, x: Tensor) -> Projected:
     qkv = layer.in_proj_qkv(x)
     z = layer.in_proj_z(x).unflatten(2, (-1, layer.head_v_dim))
     b, a = layer.in_proj_b(x), layer.in_proj_a(x)
@@ -39,7 +56,8 @@ def _qwen3_5(layer: Any, x: Tensor) -> Projected:
     return Projected(qkv, z, a, b, *rest)
 
 
-def _qwen3_next(layer: Any, x: Tensor) -> Projected:
+@_mix_of
+def qwen3_next(layer: Any, x: Tensor) -> Projected:
     """Its projections lie head by head, so they are copied into the mixer's order."""
     q, k, v, z, b, a = layer.fix_query_key_value_ordering(
         layer.in_proj_qkvz(x), layer.in_proj_ba(x)
@@ -53,57 +71,52 @@ def _joined(layer: Any, x: Tensor) -> Tensor:
     return torch.cat([layer.q_proj(x), layer.k_proj(x), layer.v_proj(x)], 2)
 
 
-def _olmo(layer: Any, x: Tensor) -> Projected:
+@_mix_of
+def olmo(layer: Any, x: Tensor) -> Projected:
     qkv, b, a = _joined(layer, x), layer.b_proj(x), layer.a_proj(x)
     z = layer.g_proj(x).unflatten(2, (-1, layer.head_v_dim))
     rest = layer.A_log, layer.dt_bias, layer.num_k_heads, layer.o_norm, layer.o_proj
     return Projected(qkv, z, a, b, *rest, layer.allow_neg_eigval)
 
 
-def _kimi(layer: Any, x: Tensor) -> Projected:
-    qkv, gate, heads = _joined(layer, x), layer.forget_gate, (-1, layer.head_dim)
+@_mix_of
+def kimi(layer: Any, x: Tensor) -> Projected:
+    gate = layer.forget_gate
+    a = gate.f_b_proj(gate.f_a_proj(x)) if is_plain(gate) else None
+    z = layer.g_b_proj(layer.g_a_proj(x))
+    return _kda(layer, x, z, a, getattr(gate, "safe_gate_lower_bound", None))
+
+
+@_mix_of
+def bailing(layer: Any, x: Tensor) -> Projected:
+    gate = layer.forget_gate
+    a = gate.f_proj(x) if is_plain(gate) else None
+    bound = gate.lower_bound if getattr(gate, "safe_gate", False) else None
+    return _kda(layer, x, layer.g_proj(x), a, bound)
+
+
+def _kda(
+    layer: Any, x: Tensor, z: Tensor, a: Tensor | None, lower_bound: float | None
+) -> Projected:
+    """Without `a`, the forget gate is called as a module."""
+    gate, heads = layer.forget_gate, (-1, layer.head_dim)
     A_log = dt_bias = None
-    if is_plain(gate):
-        a = gate.f_b_proj(gate.f_a_proj(x)).unflatten(2, heads)
+    if a is not None:
         A_log, dt_bias = gate.A_log.view(-1), gate.dt_bias.view(heads)
-    else:
-        a = gate(x)
-    b, z = layer.b_proj(x), layer.g_b_proj(layer.g_a_proj(x)).unflatten(2, heads)
+    a = gate(x) if a is None else a.unflatten(2, heads)
+    tokens = _joined(layer, x), z.unflatten(2, heads), a, layer.b_proj(x)
     rest = layer.num_heads, layer.o_norm, layer.o_proj
-    return Projected(qkv, z, a, b, A_log, dt_bias, *rest)
-
-
-PROJECTIONS: dict[str, Callable[[Any, Tensor], Projected]] = {
-    "Qwen3_5GatedDeltaNet": _qwen3_5,
-    "Qwen3_5MoeGatedDeltaNet": _qwen3_5,
-    "Qwen3NextGatedDeltaNet": _qwen3_next,
-    "OlmoHybridGatedDeltaNet": _olmo,
-    "KimiLinearDeltaAttention": _kimi,
-}
+    return Projected(*tokens, A_log, dt_bias, *rest, lower_bound=lower_bound)
 
 
 def objection(layer: Any) -> str | None:
     K, V = (getattr(layer, f"head_{it}_dim", None) or layer.head_dim for it in "kv")
     if getattr(layer.conv1d, "bias", None) is not None:
         return "its convolution has a bias"
+    gate = getattr(getattr(layer, "norm", None), "activation", "silu")
+    if gate not in ("silu", "swish", "sigmoid"):
+        return f"its gate's activation is {gate}"
     return beyond_kernels(layer.conv_kernel_size, K, V, layer.activation)
-
-
-def methods(stock: type) -> dict[str, Any]:
-    project = PROJECTIONS[stock.__name__]
-
-    def mix(layer: Any, call: Call) -> Tensor:
-        it, convolution = project(layer, call.x), layer.conv1d
-        if call.late:
-            qkv, z, a, b = (call.packed(each) for each in it[:4])
-            it = Projected(qkv, z, a, b, *it[4:])
-        fusable = call.fusable and it.A_log is not None and is_plain(it.norm)
-        fusable = fusable and is_plain(convolution, offloaded=True)
-        if not fusable or (y := _fused(call, it, convolution)) is None:
-            y = _separate(call, it, convolution)
-        return call.output(it.out, y.flatten(2))
-
-    return {"forward": forward_of(stock, mix)}
 
 
 def _state_shape(it: Projected) -> tuple[int, int, int]:
@@ -122,6 +135,7 @@ def _fused(call: Call, it: Projected, convolution: Any) -> Tensor | None:
             eps=it.norm.variance_epsilon,
             activation=it.norm.activation,
             beta_activation="twice_sigmoid" if it.doubled else "sigmoid",
+            lower_bound=it.lower_bound,
             **keywords,
         )
 
@@ -140,7 +154,9 @@ def _separate(call: Call, it: Projected, convolution: Any) -> Tensor:
     g, beta = it.a, it.b.sigmoid()
     if it.A_log is not None and it.dt_bias is not None:
         rate = it.A_log.float().exp()
-        g = -(rate[:, None] if g.ndim == 4 else rate) * softplus(g.float() + it.dt_bias)
+        rate, g = rate[:, None] if g.ndim == 4 else rate, g.float() + it.dt_bias
+        bound = it.lower_bound
+        g = -rate * softplus(g) if bound is None else bound * (rate * g).sigmoid()
     rule = functools.partial(gated_delta_rule, l2norm=True)
     o = call.scan(
         rule, [q, k, v, g, beta * 2 if it.doubled else beta], lambda: (heads, K, V)

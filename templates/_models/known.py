@@ -1,36 +1,27 @@
-"""The classes that `accelerate` knows, and the module here that serves each."""
+"""The classes that `accelerate` knows, and what serves each."""
+
+from collections.abc import Callable
+from typing import Any
+
+from .architectures import ARCHITECTURES
 
 STOCK = "_kernfit_stock"  # an accelerated class's attribute: the class it stands in for
+RANKS = "_kernfit_ranks"  # holds the process group, on a model and its layers
 
-# The first and last minor release whose layers these modules have been checked against.
-RELEASES = {"transformers": ((5, 17), (5, 27)), "fla": ((0, 6), (0, 6))}
+# The minor release of FLA whose layers these modules have been checked against.
+FLA_RELEASE = (0, 6)
 
-# A model's layer, the module here that serves it, and the model that holds such layers.
-_TRANSFORMERS = {
-    "qwen3_next": ("Qwen3NextGatedDeltaNet", "delta", "Qwen3NextModel"),
-    "qwen3_5": ("Qwen3_5GatedDeltaNet", "delta", "Qwen3_5TextModel"),
-    "qwen3_5_moe": ("Qwen3_5MoeGatedDeltaNet", "delta", "Qwen3_5MoeTextModel"),
-    "olmo_hybrid": ("OlmoHybridGatedDeltaNet", "delta", "OlmoHybridModel"),
-    "kimi_linear": ("KimiLinearDeltaAttention", "delta", "KimiLinearModel"),
-    "mamba2": ("Mamba2Mixer", "mamba", "Mamba2Model"),
-    "nemotron_h": ("NemotronHMamba2Mixer", "mamba", "NemotronHModel"),
-    "granitemoehybrid": (
-        "GraniteMoeHybridMambaLayer",
-        "mamba",
-        "GraniteMoeHybridModel",
-    ),
-    "falcon_h1": ("FalconH1Mixer", "mamba", "FalconH1Model"),
-    "lfm2": ("Lfm2ShortConv", "short_conv", "Lfm2Model"),
-}
+_MODELING = "transformers.models.{0}.modeling_{0}.{1}"
 BACKBONES = {
-    f"transformers.models.{model}.modeling_{model}.{name}": "backbones"
-    for model, (_, _, name) in _TRANSFORMERS.items()
+    _MODELING.format(name, it.model): "backbones"
+    for name, it in ARCHITECTURES.items()
+    if it.model
 } | {"fla.models.modeling_utils.FLAModel": "fla_backbones"}
-SERVED_BY = BACKBONES | {
-    f"transformers.models.{model}.modeling_{model}.{name}": module
-    for model, (name, module, _) in _TRANSFORMERS.items()
+# A module here, an architecture's form, or a user's function.
+LAYERS: dict[str, str | Callable[..., Any]] = {
+    _MODELING.format(name, it.layer): it.form for name, it in ARCHITECTURES.items()
 }
-SERVED_BY |= {
+LAYERS |= {
     "fla.layers.gated_deltanet.GatedDeltaNet": "fla_delta",
     "fla.layers.kda.KimiDeltaAttention": "fla_delta",
     "fla.layers.delta_net.DeltaNet": "fla_delta",
@@ -40,12 +31,41 @@ SERVED_BY |= {
     "fla.modules.causal_conv1d.ops.ShortConvolution": "fla_parts",
     "fla.modules.norm.fused_norm_gate.FusedRMSNormGated": "fla_parts",
 }
+MODULES = {str(it).partition(".")[0] for it in (BACKBONES | LAYERS).values()}
 
 # These do not pass a packed batch's bounds on to this child, up to this release.
 DROPS_BOUNDS = {
-    "transformers.models.mamba2.modeling_mamba2.Mamba2ForCausalLM": (
-        "backbone",
-        (5, 24),
-    ),
-    "transformers.models.lfm2.modeling_lfm2.Lfm2DecoderLayer": ("conv", (5, 21)),
+    _MODELING.format("mamba2", "Mamba2ForCausalLM"): ("backbone", (5, 24)),
+    _MODELING.format("lfm2", "Lfm2DecoderLayer"): ("conv", (5, 21)),
+    _MODELING.format("lfm2_moe", "Lfm2MoeDecoderLayer"): ("conv", (5, 21)),
 }
+
+
+def path_of(cls: type) -> str:
+    return f"{cls.__module__}.{cls.__qualname__}"
+
+
+def register(
+    layer: type,
+    model: type,
+    *,
+    like: str | None = None,
+    mix: Callable[..., Any] | None = None,
+) -> None:
+    """Have `accelerate` serve this class of layer, in this class of transformers model.
+
+    The layer is `like` that of a known `model_type`, or `mix(layer, call)` computes it.
+    """
+    for name, it in (("layer", layer), ("model", model)):
+        if not (isinstance(it, type) and hasattr(it, "forward")):
+            raise TypeError(f"{name} is {it!r:.60}; expected a class of module")
+    if (like is None) == (mix is None):
+        raise TypeError("expected one of like and mix")
+    if like is not None and like not in ARCHITECTURES:
+        raise ValueError(
+            f"like is {like!r}; expected one of {', '.join(ARCHITECTURES)}"
+        )
+    if mix is not None and not callable(mix):
+        raise TypeError(f"mix is {type(mix).__name__}; expected a function")
+    LAYERS[path_of(layer)] = mix or ARCHITECTURES[str(like)].form
+    BACKBONES[path_of(model)] = "backbones"

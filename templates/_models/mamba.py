@@ -1,4 +1,4 @@
-"""The Mamba-2 layers of Mamba2, Nemotron-H, Granite 4 and Falcon-H1."""
+"""Mamba-2 layers."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from .._shared.cache import Cache
 from ..gated_rms_norm.op import gated_rms_norm
 from ..ssd.op import ssd
 from ..ssd_mixer.op import ssd_cache, ssd_mixer
-from .calls import Call, forward_of
+from .calls import Call
 from .parts import beyond_kernels, is_plain, taps
 
 
@@ -17,27 +17,26 @@ def objection(layer: Any) -> str | None:
     return beyond_kernels(*sizes, layer.activation)
 
 
-def methods(stock: type) -> dict[str, Any]:
-    is_falcon = stock.__name__ == "FalconH1Mixer"
+def mamba2(layer: Any, call: Call) -> Tensor:
+    return _mix(layer, call, layer.in_proj(call.x), layer.norm)
 
-    def mix(layer: Any, call: Call) -> Tensor:
-        if is_falcon:
-            projected = layer.in_proj(call.x * layer.ssm_in_multiplier)
-            projected = (projected * layer.mup_vector).to(projected.dtype)
-        else:
-            projected = layer.in_proj(call.x)
-        sizes = [layer.intermediate_size, layer.conv_dim, layer.num_heads]
-        norm = None if is_falcon and not layer.mamba_rms_norm else layer.norm
-        convolution = layer.conv1d
-        fusable = call.fusable and norm is not None and is_plain(norm)
-        fusable = fusable and is_plain(convolution, offloaded=True)
-        z, xBC, dt = call.packed(projected).split_with_sizes(sizes, 2)
-        arguments = layer, call, convolution, norm, z, xBC, dt
-        if not fusable or (y := _fused(*arguments)) is None:
-            y = _separate(*arguments)
-        return call.output(layer.out_proj, y)
 
-    return {"forward": forward_of(stock, mix)}
+def falcon(layer: Any, call: Call) -> Tensor:
+    projected = layer.in_proj(call.x * layer.ssm_in_multiplier)
+    projected = (projected * layer.mup_vector).to(projected.dtype)
+    return _mix(layer, call, projected, layer.norm if layer.mamba_rms_norm else None)
+
+
+def _mix(layer: Any, call: Call, projected: Tensor, norm: Any) -> Tensor:
+    sizes = [layer.intermediate_size, layer.conv_dim, layer.num_heads]
+    convolution = layer.conv1d
+    fusable = call.fusable and norm is not None and is_plain(norm)
+    fusable = fusable and is_plain(convolution, offloaded=True)
+    z, xBC, dt = call.packed(projected).split_with_sizes(sizes, 2)
+    arguments = layer, call, convolution, norm, z, xBC, dt
+    if not fusable or (y := _fused(*arguments)) is None:
+        y = _separate(*arguments)
+    return call.output(layer.out_proj, y)
 
 
 def _state_shape(layer: Any) -> tuple[int, int, int]:

@@ -5,77 +5,108 @@ copies, replicas and whatever finds layers by class or by name work as before.
 """
 
 import functools
-import importlib
-import importlib.util
-import inspect
 import logging
 import sys
-from collections import Counter
-from collections.abc import Container
-from types import MethodType, ModuleType
-from typing import Any, TypeVar
+from collections import ChainMap
+from types import MethodType
+from typing import Any, NamedTuple, TypeVar
 
 from torch import nn
 
-from .._shared.supported import dotted, release
-from .known import BACKBONES, DROPS_BOUNDS, RELEASES, SERVED_BY, STOCK
+from .._shared.supported import release
+from .choosing import (
+    NewCode,
+    NotUnderstood,
+    counted,
+    is_patched,
+    known_base,
+    module_named,
+    reasons,
+    require_all,
+    sorted_out,
+    stock_of,
+)
+from .known import BACKBONES, DROPS_BOUNDS, LAYERS, RANKS, STOCK, path_of
+from .known import register as register
 from .passing import passing_bounds
 
-Model = TypeVar("Model", bound=nn.Module)
+Model = TypeVar("Model")  # a module, or a pipeline that holds one
 
 _log = logging.getLogger("kernfit")
-_SURROUNDING = BACKBONES.keys() | DROPS_BOUNDS.keys()
+_SURROUNDING = ChainMap[str, Any](BACKBONES, DROPS_BOUNDS)
 _BOUNDS_DROPPED = (
     "its forward has been replaced, so packed sequences may see each other"
 )
 
 
-class NotUnderstood(Exception):
-    """Why a layer is left alone."""
+class _Ranks(NamedTuple):
+    group: Any
+
+    def __deepcopy__(self, _: Any) -> "_Ranks":
+        return self
 
 
-def accelerate(model: Model) -> Model:
+def accelerate(model: Model, *, process_group: Any = None) -> Model:
     """Run this model's recurrent layers on these kernels. Changes it in place, and returns it.
 
     Layers that are not understood are left alone, and named in a warning. Raises ValueError
-    if that leaves none.
+    if that leaves none, unless it is for code that is not known.
+
+    With `process_group`, its ranks hold each row's segments in order.
     """
-    replaced, left = Counter[str](), Counter[str]()
-    for layer in _layers(model):
-        stock = _stock(layer)
-        try:
-            if _is_recurrent(layer, stock):
-                _check(layer, stock)
-                _become(layer, _accelerated(stock))
-                replaced[stock.__name__] += 1
-        except NotUnderstood as reason:
-            left[f"{stock.__name__} ({reason})"] += 1
-    for module in filter(_surrounds, _layers(model) if replaced else []):
-        stock = _stock(module)
-        if _is_patched(module, stock, _known(stock, _SURROUNDING)):
-            left[f"{stock.__name__} ({_BOUNDS_DROPPED})"] += 1
+    modules, name = _layers(_model_in(model)), type(model).__name__
+    backbones = {
+        layer: it
+        for it in modules
+        if known_base(type(it), BACKBONES)
+        for layer in it.modules()
+    }
+    layers, left = sorted_out(modules, backbones, _accelerated)
+    if process_group is not None:
+        require_all(process_group, layers, left, backbones)
+    for it in layers:
+        _become(it, _accelerated(stock_of(it)))
+    for it in filter(_surrounds, modules if layers else []):
+        if is_patched(it, stock_of(it), known_base(type(it), _SURROUNDING)):
+            left[it] = NotUnderstood(_BOUNDS_DROPPED)
         else:
-            _become(module, _accelerated(stock))
-    name, alone = type(model).__name__, f"; left alone {_listed(left)}" * bool(left)
-    if not replaced:
+            _become(it, _accelerated(stock_of(it)))
+    alone = f"; left alone {reasons(left)}" * bool(left)
+    if not (layers or any(isinstance(it, NewCode) for it in left.values())):
         raise ValueError(f"{name} has no layer that kernfit can accelerate{alone}")
+    for it in {*layers, *backbones.values()}:
+        _set_ranks(it, process_group)
+    replaced = counted(type(it).__name__ for it in layers) or "nothing"
     level = logging.WARNING if left else logging.INFO
-    _log.log(level, "%s: accelerated %s%s", name, _listed(replaced), alone)
+    _log.log(level, "%s: accelerated %s%s", name, replaced, alone)
     return model
+
+
+def _set_ranks(module: nn.Module, group: Any) -> None:
+    vars(module).pop(RANKS, None)
+    if group is not None:
+        vars(module)[RANKS] = _Ranks(group)
 
 
 def restore(model: Model) -> Model:
     """Undo `accelerate`, in place. Returns the model."""
-    layers = [it for it in _layers(model) if hasattr(type(it), STOCK)]
+    layers = [it for it in _layers(_model_in(model)) if hasattr(type(it), STOCK)]
     for layer in layers:
-        if _stock(layer) is type(layer):
+        if stock_of(layer) is type(layer):
             raise ValueError(
                 f"{type(layer).__name__} got another class after `accelerate`, as from "
                 "`fully_shard`; expected `restore` before that"
             )
     for layer in layers:
-        _become(layer, _stock(layer))
+        _become(layer, stock_of(layer))
+        _set_ranks(layer, None)
     return model
+
+
+def _model_in(given: Any) -> Any:
+    """A pipeline's model, or else what is given."""
+    pipelines = sys.modules.get("transformers.pipelines.base")
+    return given.model if pipelines and isinstance(given, pipelines.Pipeline) else given
 
 
 def _layers(model: object) -> list[nn.Module]:
@@ -84,91 +115,44 @@ def _layers(model: object) -> list[nn.Module]:
     return list(model.modules())
 
 
-def _listed(counts: Counter[str]) -> str:
-    return ", ".join(f"{count} {name}" for name, count in counts.items())
-
-
-def _path(cls: type) -> str:
-    return f"{cls.__module__}.{cls.__qualname__}"
-
-
-def _stock(layer: nn.Module) -> type:
-    cls = type(layer)
-    return vars(cls).get(STOCK, cls)
-
-
-def _known(cls: type, paths: Container[str] = SERVED_BY) -> type | None:
-    return next((it for it in cls.__mro__ if _path(it) in paths), None)
-
-
-def _is_recurrent(layer: nn.Module, stock: type) -> bool:
-    """Recognizes even an unknown layer, by its convolution or library, so as to warn of it."""
-    if _known(stock, BACKBONES):
-        return False
-    convolves = any(name == "conv1d" for name, _ in layer.named_children())
-    return bool(_known(stock)) or convolves or stock.__module__.startswith("fla.layers")
-
-
 def _surrounds(module: nn.Module) -> bool:
     """Whether this module still needs patching, to find a call's bounds or pass them on."""
-    known = _known(type(module), _SURROUNDING)
+    known = known_base(type(module), _SURROUNDING)
     if known is None or hasattr(type(module), STOCK):
         return False
-    if _path(known) in BACKBONES:
+    if path_of(known) in BACKBONES:
         return any(hasattr(type(it), STOCK) for it in module.modules())
-    _, last = DROPS_BOUNDS[_path(known)]
+    _, last = DROPS_BOUNDS[path_of(known)]
     return release(sys.modules["transformers"].__version__) <= last
 
 
-def _module_for(known: type) -> ModuleType:
-    name = f"{__package__}.{SERVED_BY[_path(known)]}"
-    if importlib.util.find_spec(name) is None:
-        raise NotUnderstood(
-            "this package lacks its families: see `kernfit init --model`"
-        )
-    return importlib.import_module(name)
-
-
-def _check(layer: nn.Module, stock: type) -> None:
-    known = _known(stock)
-    if known is None:
-        raise NotUnderstood(f"{stock.__module__} is not known")
-    library = known.__module__.partition(".")[0]
-    version, (first, last) = sys.modules[library].__version__, RELEASES[library]
-    if not first <= release(version) <= last:
-        span = " to ".join(dict.fromkeys(map(dotted, (first, last))))
-        raise NotUnderstood(f"{library} is {version}; known: {span}")
-    if _is_patched(layer, stock, known):
-        raise NotUnderstood("its forward has been replaced")
-    if reason := _module_for(known).objection(layer):
-        raise NotUnderstood(reason)
-
-
-def _is_patched(layer: nn.Module, stock: Any, known: Any) -> bool:
-    """Whether `forward` was replaced, on the class or the instance.
-
-    Hooks for `device_map` keep the method that they wrap.
-    """
-    scope = getattr(inspect.unwrap(stock.forward), "__globals__", {})
-    own = vars(layer).get("_old_forward", layer.forward)
-    return (
-        scope.get("__name__") != known.__module__
-        or getattr(own, "__func__", None) is not type(layer).forward
-    )
+def _accelerated(stock: type) -> type:
+    known = known_base(stock, ChainMap(LAYERS, _SURROUNDING))
+    if known is None:  # as it is unpickled
+        raise ValueError(f"{path_of(stock)} is not known; expected `register` first")
+    return _subclass(stock, known, LAYERS.get(path_of(known)))
 
 
 @functools.cache
-def _accelerated(stock: type) -> type:
-    known = _known(stock, SERVED_BY.keys() | DROPS_BOUNDS.keys())
-    assert known is not None
-    if _path(known) in DROPS_BOUNDS:
-        methods = passing_bounds(stock, DROPS_BOUNDS[_path(known)][0])
-    elif _path(known) in BACKBONES:
-        methods = _module_for(known).methods(stock)
+def _subclass(stock: type, known: type, form: Any) -> type:
+    path = path_of(known)
+    if path in DROPS_BOUNDS:
+        methods = passing_bounds(stock, DROPS_BOUNDS[path][0])
+    elif path in BACKBONES:
+        methods = module_named(BACKBONES[path]).methods(stock)
     else:
-        methods = _module_for(known).methods(known)
+        methods = _methods(known, form)
     members = {STOCK: stock, "__module__": stock.__module__, "__reduce_ex__": _reduce}
     return type(stock.__name__, (stock,), members | methods)
+
+
+def _methods(known: type, form: Any) -> Any:
+    if isinstance(form, str):
+        module, _, function = form.partition(".")
+        if not function:
+            return module_named(module).methods(known)
+        form = getattr(module_named(module), function)
+    return {"forward": module_named("calls").forward_of(known, form)}
 
 
 def _become(layer: nn.Module, cls: Any) -> None:
@@ -181,7 +165,7 @@ def _become(layer: nn.Module, cls: Any) -> None:
 
 def _reduce(layer: nn.Module, _: int) -> tuple[Any, ...]:
     """Pickle cannot find a class that is made at run time."""
-    return _blank, (_stock(layer),), layer.__getstate__()
+    return _blank, (stock_of(layer),), layer.__getstate__()
 
 
 def _blank(stock: type) -> Any:

@@ -77,7 +77,7 @@ def test_the_fused_path_is_the_layer(name):
 
 def test_a_layer_that_we_lack_is_named(caplog):
     kernfit.accelerate(fla.layers.HGRNAttention(hidden_size=8))
-    assert "left alone 1 HGRNAttention (fla.layers.hgrn is not known)" in caplog.text
+    assert "left alone 1 HGRNAttention (fla.layers.hgrn is not known" in caplog.text
 
 
 def test_a_convolution_with_a_bias_is_ours(called):

@@ -89,6 +89,7 @@ def test_vllm_shards_the_norm_with_the_groups_and_runs_in_bf16(dtype, init, tmp_
             "--engine vllm",
             "text_config.dtype and dtype differ; --dtype says",
         ),
+        ({"model_type": "glm5_next"}, "--engine sglang", "leaves this model to SGLang"),
         ({"model_type": "lfm2"}, "--engine vllm", "kernfit leaves this model to vLLM"),
         ({"model_type": "falcon_h1"}, "--engine vllm", "layers that have a norm"),
     ],

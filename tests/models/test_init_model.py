@@ -13,7 +13,7 @@ import transformers
 from conftest import DEVICE, ROOT
 from generating import kernfit, python
 from tiny_models import (
-    ARCHITECTURES,
+    EVERY,
     ROLLS_BACK,
     assert_near,
     cached,
@@ -62,7 +62,7 @@ def use_in_every_way(model):
         cache = cached(model(ids[:, :1], use_cache=True))
         model(ids[:, :1], attention_mask=mask, use_cache=True, **cache)
     model.train()(ids, labels=ids, attention_mask=ids > 9).loss.backward()
-    model(ids, labels=ids, position_ids=ids % 2).loss.backward()
+    model(ids[:1], labels=ids[:1], position_ids=ids[:1] % 2).loss.backward()
     labels = torch.tensor([[0, 0, 1, 1, 1]], device=DEVICE).int()
     offsets = torch.tensor([0, 2, 5], device=DEVICE).int()
     for bounds in ({"seq_idx": labels}, {"seq_idx": labels, "cu_seq_lens_q": offsets}):
@@ -113,7 +113,7 @@ EVEN = dict(num_heads=8, head_dim=8)
 
 @pytest.mark.parametrize(
     "name, changes",
-    [*((it, {}) for it in ARCHITECTURES), ("qwen3_next", ODD), ("mamba2", EVEN)],
+    [*((it, {}) for it in EVERY), ("qwen3_next", ODD), ("mamba2", EVEN)],
 )
 def test_no_call_of_the_model_is_left_to_a_generic_variant(name, changes, monkeypatch):
     config_of(name, dtype="bfloat16", **changes).save_pretrained("model")
@@ -163,12 +163,14 @@ def test_the_generated_package_runs_the_model_strictly(monkeypatch):
         package.accelerate(stock("mamba2"))
 
 
-@pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.parametrize("name", EVERY)
 def test_a_key_that_is_left_out_has_transformers_default(name):
-    cls = getattr(transformers, ARCHITECTURES[name][0])
-    full = cls().to_dict()
+    cls = getattr(transformers, EVERY[name][0])
+    # Zamba2's default heads are wider than the kernels', and than any published one's.
+    given = {"n_mamba_heads": 80} if name == "zamba2" else {}
+    full = cls(**given).to_dict()
     full.pop("layer_types", None)
-    bare = model_configs.read({"model_type": cls.model_type})
+    bare = model_configs.read({"model_type": cls.model_type} | given)
     assert bare[0] == model_configs.read(full)[0]
 
 
@@ -189,13 +191,19 @@ def test_configs_as_their_makers_publish_them():
     assert layer(
         model_type="kimi_linear", linear_attn_config=own, torch_dtype="float16"
     ) == (
-        model_configs.Delta(8, 8, 64, 64, 3, per_channel=True),
+        model_configs.Delta(8, 8, 64, 64, 3, per_channel=True, gate="sigmoid"),
         {"torch_dtype": "float16"},
     )
     nemotron = dict(mamba_n_groups=4, mamba_d_conv=2, hybrid_override_pattern="M-*")
     assert layer(model_type="nemotron_h", **nemotron)[0] == model_configs.Mamba(
         4, 128, 128, 64, 2, True
     )
+    assert layer(d_model=768, ssm_cfg={"layer": "Mamba2"})[0] == model_configs.Mamba(
+        1, 24, 128, 64, 4, True
+    )
+    assert layer(model_type="lfm3_vl", text_config={"model_type": "lfm3"})[0].W == 7
+    codec = layer(model_type="liquid_codec", decoder_config={"conv_L_cache": 5})
+    assert codec[0] == model_configs.ShortConv(512, 5, False)
 
 
 def test_an_existing_config_is_extended_once():
@@ -226,6 +234,7 @@ def test_a_config_json_as_an_editor_saves_it(encoding):
             "this granitemoehybrid model has no recurrent layer",
         ),
         ({"d_model": 768}, "there is no model_type"),
+        ({"d_model": 768, "ssm_cfg": {}}, "is 'Mamba1'; kernfit serves only 'Mamba2'"),
         ({"model_type": "mamba2", "num_heads": None}, "num_heads is None; expected a"),
         ([], "holds []; expected an object"),
         ({"model_type": "mamba2", "head_dim": "64"}, "head_dim is '64'; expected a"),
@@ -261,7 +270,7 @@ def test_a_model_that_is_not_ours_gets_a_message_and_no_config(values, message):
     assert [it.name for it in Path().iterdir()] == ["config.json"]
 
 
-@pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.parametrize("name", EVERY)
 def test_a_size_that_is_refused_is_named_by_its_key(name, monkeypatch):
     """Whatever the reader lets through, the families take."""
     values, asked = config_of(name).to_dict(), set()
@@ -349,8 +358,8 @@ def test_an_outer_dtype_that_differs_from_the_text_models():
 
 
 def test_a_name_is_looked_up_on_the_hub(monkeypatch):
-    def download(name, file):
-        if (name, file) != ("maker/model", "config.json"):
+    def download(name, file, revision):
+        if (name, file, revision) != ("maker/model", "config.json", "v2"):
             raise OSError("404 Client Error.\nRepository Not Found")
         return "fetched.json"
 
@@ -359,7 +368,16 @@ def test_a_name_is_looked_up_on_the_hub(monkeypatch):
     outcome = kernfit("init", "--model", "maker/modle")
     assert outcome.status == 2 and not CONFIG.exists()
     assert "no folder here, and Hugging Face gave no config.json: 404" in outcome.err
-    assert kernfit("init", "--model", "maker/model").status == 0
+    assert kernfit("init", "--model", "maker/model", "--revision", "v2").status == 0
+    outcome = kernfit("init", "--model", "fetched.json", "--revision", "v2")
+    assert outcome.status == 2 and "expected a name on Hugging Face" in outcome.err
+
+
+def test_remote_code_is_read_like_a_known_architecture():
+    values = {"model_type": "mine", "num_heads": 16}
+    assert "--like names one" in initialized(values).err
+    assert initialized(values, "--like", "mamba2").status == 0
+    assert tomllib.loads(CONFIG.read_text())["ssd_mixer"][0]["HV"] == 16
 
 
 def test_neither_torch_nor_transformers_is_imported():

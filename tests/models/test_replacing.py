@@ -1,7 +1,6 @@
 """What `accelerate` changes, and what it leaves alone."""
 
 import logging
-import sys
 
 import pytest
 import torch
@@ -63,20 +62,34 @@ def test_a_setting_that_no_kernel_has_is_named(name, changes, reason):
     assert classes(model) == before
 
 
-@pytest.mark.parametrize("version", ["5.16.1", "5.99.0.dev0", "6.0.0"])
-def test_an_unknown_release_is_named(version, monkeypatch):
-    model = stock("mamba2")
-    monkeypatch.setattr(sys.modules["transformers"], "__version__", version)
-    with pytest.raises(ValueError, match=f"transformers is {version}; known: 5.17 to"):
-        kernfit.accelerate(model)
+@pytest.mark.parametrize(
+    "name, reason",
+    [
+        ("Mamba", "2 MambaMixer .kernfit does not serve Mamba-1's scan"),
+        ("Rwkv", "2 RwkvSelfAttention .kernfit does not serve RWKV's recurrence"),
+        ("xLSTM", "2 xLSTMLayer .kernfit does not serve xLSTM's recurrence"),
+    ],
+)
+def test_a_recurrent_layer_that_is_not_served_is_named(name, reason):
+    config = getattr(transformers, f"{name}Config")(hidden_size=128, **TWO)
+    with torch.device("meta"), pytest.raises(ValueError, match=reason):
+        kernfit.accelerate(transformers.AutoModel.from_config(config))
 
 
-def test_an_unknown_recurrent_layer_is_named():
-    config = transformers.MambaConfig(vocab_size=8, hidden_size=8, num_hidden_layers=2)
-    with pytest.raises(
-        ValueError, match=r"2 MambaMixer \(.*modeling_mamba is not known"
-    ):
-        kernfit.accelerate(transformers.MambaModel(config))
+def test_an_unknown_layer_with_a_convolution_is_named():
+    with pytest.raises(ValueError, match="container is not known: see `register`"):
+        kernfit.accelerate(torch.nn.ModuleDict({"conv1d": torch.nn.Conv1d(1, 1, 2)}))
+
+
+def test_a_pipeline_stands_for_its_model():
+    model = stock("lfm2")
+    before = classes(model)
+    pipeline = transformers.TextGenerationPipeline.__new__(
+        transformers.TextGenerationPipeline
+    )
+    pipeline.model = model
+    assert kernfit.accelerate(pipeline) is pipeline and classes(model) != before
+    assert kernfit.restore(pipeline) is pipeline and classes(model) == before
 
 
 @pytest.mark.parametrize("how", ["instance", "subclass"])

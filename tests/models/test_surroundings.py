@@ -133,3 +133,15 @@ def test_what_is_saved_is_what_the_stock_model_saves(tmp_path):
         model.save_pretrained(tmp_path / name)
     a, b = ({it.name: it.read_bytes() for it in (tmp_path / n).iterdir()} for n in "ab")
     assert a == b and "model.safetensors" in a
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "mamba2"])
+def test_torch_func_grad(name):
+    (slow, fast), ids = pair(name), tokens(1, 4)
+
+    def loss(weights):
+        keywords = {"labels": ids, "use_cache": name == "mamba2"}
+        return torch.func.functional_call(fast, weights, ids, keywords).loss
+
+    got = torch.func.grad(loss)(dict(fast.named_parameters()))
+    assert_near(got, gradients(slow, slow(ids, labels=ids, use_cache=False).loss), 2e-4)

@@ -30,6 +30,7 @@ MAMBA = dict(mamba_n_heads=2, mamba_d_head=32, mamba_d_state=16, mamba_n_groups=
 MAMBA |= dict(mamba_chunk_size=8)
 FALCON = ATTENTION | MAMBA | dict(mamba_d_ssm=64, num_hidden_layers=1)
 FALCON |= dict(ssm_in_multiplier=0.7, ssm_multipliers=[0.9, 1.1, 0.8, 1.2, 0.6])
+LFM = ATTENTION | dict(layer_types=["conv", "full_attention"])
 
 ARCHITECTURES = {
     "qwen3_5": ("Qwen3_5TextConfig", DELTA | dict(head_dim=16)),
@@ -63,23 +64,76 @@ ARCHITECTURES = {
     ),
     "falcon_h1": ("FalconH1Config", FALCON | dict(mamba_rms_norm=True)),
     "falcon_h1_no_norm": ("FalconH1Config", FALCON | dict(mamba_rms_norm=False)),
-    "lfm2": (
-        "Lfm2Config",
-        ATTENTION | dict(layer_types=["conv", "full_attention"], conv_bias=True),
+    "lfm2": ("Lfm2Config", LFM | dict(conv_bias=True)),
+}
+SLIDING = dict(sliding_window=3, head_dim=16, num_hidden_layers=3)
+# The indexer keeps every key, as rounding would change its choice among them.
+QWEN4 = dict(hc_count=2, hc_lowrank=8, indexer_n_heads=2, indexer_kv_heads=1)
+QWEN4 |= dict(indexer_head_dim=16, indexer_budget=16, indexer_compress_ratio=2)
+LATENT = HYBRID | dict(mlp_layer_types=["dense"] * 2, kv_lora_rank=8, q_lora_rank=8)
+LATENT |= dict(qk_nope_head_dim=8, v_head_dim=8)
+# These have the recurrent layer of one above.
+KIN = {
+    "qwen4": (
+        "Qwen4TextConfig",
+        DELTA | QWEN4 | dict(head_dim=16, output_gate_type="sigmoid"),
+    ),
+    "qwen4_moe": ("Qwen4MoeTextConfig", QWEN_MOE | QWEN4),
+    "qwen4_exp": ("Qwen4ExpTextConfig", QWEN_MOE | QWEN4),
+    "lara_mini": (
+        "LaraMiniConfig",
+        QWEN_MOE
+        | SLIDING
+        | dict(layer_types=[*HYBRID["layer_types"], "sliding_attention"]),
+    ),
+    "glm5_next": (
+        "Glm5NextTextConfig",
+        LATENT
+        | dict(linear_head_dim=16, linear_num_heads=1, hc_mult=2, hc_sinkhorn_iters=2)
+        | dict(index_topk=16, index_head_dim=8, index_n_heads=2, index_kpool=2),
+    ),
+    "bailing_hybrid": (
+        "BailingHybridConfig",
+        LATENT | dict(head_dim=16, qk_rope_head_dim=8, kda_lower_bound=-1.0),
+    ),
+    "bamba": ("BambaConfig", ATTENTION | MAMBA | dict(attn_layer_indices=[1])),
+    "zamba2": (
+        "Zamba2Config",
+        ATTENTION
+        | dict(layers_block_type=["hybrid"], num_hidden_layers=1)
+        | dict(n_mamba_heads=2, mamba_d_state=16, chunk_size=8),
+    ),
+    "lfm2_moe": ("Lfm2MoeConfig", LFM | EXPERTS | dict(num_dense_layers=1)),
+    "lfm3": (
+        "Lfm3Config",
+        LFM | SLIDING | dict(layer_types=[*LFM["layer_types"], "sliding_attention"]),
     ),
 }
+if not hasattr(transformers, "Qwen4TextConfig"):  # an early release
+    KIN = {it: KIN[it] for it in ("bamba", "zamba2", "lfm2_moe")}
+EVERY = ARCHITECTURES | KIN
 KINDS = ["qwen3_5", "mamba2", "lfm2"]  # one for each module that serves them
 
 
 def config_of(name, **changes):
-    cls, settings = ARCHITECTURES[name]
+    cls, settings = EVERY[name]
     return getattr(transformers, cls)(**copy.deepcopy(COMMON | settings | changes))
+
+
+def language_model(config):
+    if config.model_type != "glm5_next_text":
+        return transformers.AutoModelForCausalLM.from_config(config)
+    # It comes only with a vision model.
+    vision = dict(depth=1, hidden_size=8, intermediate_size=8, num_heads=1)
+    vision |= dict(out_hidden_size=8, projection_intermediate_size=8)
+    whole = transformers.Glm5NextConfig(text_config=config, vision_config=vision)
+    return transformers.Glm5NextForConditionalGeneration(whole)
 
 
 def stock(name, **changes):
     """With weights large and uneven enough for each to matter."""
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(config_of(name, **changes))
+    model = language_model(config_of(name, **changes))
     for key, it in model.named_parameters():
         if "norm" in key or key.endswith(".D"):
             it.data.uniform_(0.5, 1.5)
