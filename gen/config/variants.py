@@ -1,6 +1,6 @@
 """A variant: a family with some facts fixed."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from kernfit.family.loading import Source
@@ -132,3 +132,12 @@ def overflows(variant: Variant) -> bool:
         for tensor in variant.source.spec.all(Input)
         if tensor.when is None
     )
+
+
+def narrow_twin(variant: Variant, others: Iterable[Variant]) -> Variant | None:
+    """The variant of the same entry that differs only in having 32-bit offsets."""
+    narrow = {**variant.assumptions, "index_bits": 32}
+    for it in others:
+        if it is not variant and (it.entry, it.assumptions) == (variant.entry, narrow):
+            return it if it.knobs == variant.knobs else None
+    return None

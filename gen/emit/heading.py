@@ -48,6 +48,10 @@ def heading(variant: Variant, scope: Scope, knobs: Mapping[str, Value]) -> str:
     return '"""{}\n"""\n\n'.format("\n".join(lines))
 
 
+def twins_heading(twin: Variant) -> str:
+    return f'"""As {twin.name}.py, with 64-bit offsets for larger tensors."""'
+
+
 def _escaped(text: str) -> str:
     """A flag's value may hold quotes, backslashes and line ends."""
     return text.encode("unicode_escape").decode().replace('"', '\\"')

@@ -5,6 +5,7 @@ import gc
 import multiprocessing
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -12,11 +13,12 @@ from typing import Any, TypeVar
 from kernfit.config.naming import name_digests
 from kernfit.config.reader import Config
 from kernfit.config.records import measured_kernels, stale_warning, tuned_knobs
-from kernfit.config.variants import Variant
+from kernfit.config.variants import Variant, narrow_twin
 from kernfit.emit.copies import family_files, model_files, runtime_files
 from kernfit.emit.digests import kernels_digest
 from kernfit.emit.entry_point import SURFACE, missing_op
 from kernfit.emit.formatting import formatted
+from kernfit.emit.heading import twins_heading
 from kernfit.emit.printing import CHECK
 from kernfit.emit.render import render_variant
 from kernfit.emit.samples import render_samples
@@ -74,7 +76,10 @@ def build_package(config: Config, warnings: list[str]) -> dict[str, str]:
     warnings += _stale_records(config, tuned, texts)
     related: dict[tuple[str, str], dict[str, Module]] = {}
     for path, (_, parts, _) in zip(paths, done, strict=True):
-        it = modules[path][0]
+        it, knobs = modules[path]
+        twin = narrow_twin(it, config.variants[it.source])
+        if twin and knobs is None:
+            parts = replace(parts, heading=twins_heading(twin))
         related.setdefault((it.title, "" if it.title else it.entry), {})[path] = parts
     for (title, _), group in related.items():
         files.update(shared(group, _checks([title], digests)))

@@ -3,8 +3,8 @@
 import ast
 from collections.abc import Mapping, Sequence
 
-from kernfit.config.variants import Variant
-from kernfit.emit.filling import UNFORMATTED, filled_item
+from kernfit.config.variants import Assumptions, Variant, narrow_twin
+from kernfit.emit.filling import UNFORMATTED, filled, filled_item
 from kernfit.emit.printing import CHECK
 from kernfit.family.loading import Source
 from kernfit.spec import (
@@ -69,6 +69,9 @@ def render_table(
         for it in variant.assumptions.values()
         if isinstance(it, Loose)
     }
+    # Twins share their guards, but for the width of offsets.
+    twins = ((narrow_twin(it, variants), it) for it in variants)
+    common = {f"GUARDS_{narrow.name}": wide for narrow, wide in twins if narrow}
     imports = {
         "arithmetic": used,
         "assumptions": kinds,
@@ -87,8 +90,10 @@ def render_table(
         f"\n{checks}" * bool(checks),
         f'\nNAME = "{source.name}"\n\nSIGNATURE = Signature(\n',
         *(filled_item(f"{key}={it}") for key, it in fields.items()),
-        ")\n\nVARIANTS = [\n",
-        *(filled_item(_row(it, tuned.get(it.name))) for it in variants),
+        ")\n\n",
+        *(filled(f"{name} = {_guards(it.assumptions)}") for name, it in common.items()),
+        "\n" * bool(common) + "VARIANTS = [\n",
+        *(filled_item(_row(it, tuned.get(it.name), common)) for it in variants),
         "]\n",
     ])  # fmt: skip
 
@@ -102,13 +107,24 @@ def _operand(tensor: Tensor) -> str:
     return f"Operand{tensor.name, tensor.dims, tensor.dtype, tensor.when, *label}"
 
 
-def _row(variant: Variant, tuned: Mapping[str, str] | None) -> str:
-    guards = ", ".join(f"{fact!r}: {it!r}" for fact, it in variant.assumptions.items())
+def _guards(assumptions: Assumptions) -> str:
+    return f"{{{', '.join(f'{fact!r}: {it!r}' for fact, it in assumptions.items())}}}"
+
+
+def _row(
+    variant: Variant, tuned: Mapping[str, str] | None, common: Mapping[str, Variant]
+) -> str:
+    guards = _guards(variant.assumptions)
+    for name, it in common.items():
+        if it is variant:
+            guards = name
+        elif narrow_twin(it, [variant]):
+            guards = f"{name} | {_guards({'index_bits': 32})}"
     extras = ", generic=True" * variant.generic + ", dispatched=False" * (
         not variant.dispatched
     )
     extras += f", tuned={dict(tuned)}" if tuned else ""
-    return f"Variant({variant.name!r}, {{{guards}}}{extras})"
+    return f"Variant({variant.name!r}, {guards}{extras})"
 
 
 def _formula(text: str, used: set[str]) -> str:

@@ -105,24 +105,31 @@ def _rows(
             return getattr(assumptions, ast.unparse(node.func))(**fields)
         return ast.literal_eval(node)
 
-    rows = []
+    def guards(node: ast.expr) -> dict[str, assumptions.Assumption]:
+        match node:
+            case ast.Name(name):
+                return guards(named[name])
+            case ast.BinOp(left, ast.BitOr(), right):
+                return guards(left) | guards(right)
+            case ast.Dict(facts, values):
+                pairs = zip(facts, values, strict=True)
+                return {ast.literal_eval(fact or ""): value(it) for fact, it in pairs}
+        raise ValueError(f"line {node.lineno} has no guards")
+
+    rows, named = [], dict[str, ast.expr]()
     try:
         for node in ast.walk(ast.parse(path.read_bytes())):
             match node:
-                case ast.Call(
-                    ast.Name("Variant"), [name, ast.Dict(facts, values)], options
-                ):
-                    guards = {
-                        ast.literal_eval(fact or ""): value(it)
-                        for fact, it in zip(facts, values, strict=True)
-                    }
+                case ast.Assign([ast.Name(target)], assigned):
+                    named[target] = assigned
+                case ast.Call(ast.Name("Variant"), [name, given], options):
                     tuned = [
                         ast.literal_eval(it.value)
                         for it in options
                         if it.arg == "tuned"
                     ]
-                    rows.append((ast.literal_eval(name), guards, dict(*tuned)))
-    except (SyntaxError, ValueError, TypeError, AttributeError) as problem:
+                    rows.append((ast.literal_eval(name), guards(given), dict(*tuned)))
+    except (SyntaxError, ValueError, TypeError, AttributeError, KeyError) as problem:
         raise UserError(
             f"{path} is not a dispatch table ({problem}); run `kernfit gen`"
         ) from None

@@ -36,6 +36,7 @@ def known_values(family: Family, assumptions: Mapping[str, Assumption]) -> Scope
         index_bits=32 if "index_bits" in assumptions else 64,
     )
     scope.bound["index_bits"] = literal(scope.index_bits)
+    scope.bound["INDEX_TYPE"] = literal(f"int{scope.index_bits}")
     guarded = {it for tensor in family.all(Input) for it in tensor.dims}
     for axis in family.axes.values():
         if axis.name in scope.bound:
@@ -79,7 +80,7 @@ def open_width(scope: Scope, bits: int) -> None:
     variable = scope.notes.fresh("INDEX")
     kind = either(kind_of(literal("int32")), kind_of(literal("int64")))
     scope.index_type = having(name(variable), replace(kind, text=variable))
-    scope.bound["index_bits"] = literal(bits)
+    scope.bound |= {"index_bits": literal(bits), "INDEX_TYPE": scope.index_type}
 
 
 def bits_of(index_type: ast.expr) -> ast.expr:
