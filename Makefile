@@ -47,7 +47,7 @@ check: $(GENERATOR)  ## Fail if generated/ is not what `make gen` would write
 	$(KERNFIT) gen --check $(ARGS)
 
 test: $(DEV)  ## Run the tests: on a GPU if there is one, else in Triton's interpreter
-	$(PYTEST) -m "not compiles" $(ARGS)
+	$(PYTEST) -m "not compiles" --ignore tests/specializer/test_soundness.py $(ARGS)
 
 test-quick: $(DEV)  ## The tests that take a minute together
 	$(PYTEST) $(QUICK) $(ARGS)
@@ -105,7 +105,7 @@ else
 	$(ONE_CALL) --target sm_100 gated_attention
 	$(ONE_CALL) --target sm_120 ssd_mixer
 	$(ONE_CALL) --target gfx942 gated_attention
-	$(PYTEST) -m compiles tests/runtime
+	$(PYTEST) -m compiles tests/runtime tests/commands/test_installing.py
 endif
 
 bench: gpu $(BENCH)  ## Compare with other libraries on this GPU

@@ -49,6 +49,7 @@ def git_url(source):
     return f"git+{source.as_uri()}"
 
 
+@pytest.mark.compiles
 @pytest.mark.parametrize("origin", [wheel, git_url])
 def test_the_command_and_the_operations_work(tmp_path, source, origin):
     site = tmp_path / "site"

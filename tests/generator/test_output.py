@@ -104,8 +104,12 @@ def test_output_imports_only_torch_triton_and_itself():
     for path in (ROOT / "generated").rglob("*.py"):
         allowed = {*sys.stdlib_module_names, "torch", "triton"}
         allowed |= {"numpy"} if path.parent.name == "interpreter" else set()
-        if path.parent.name == "_models" and path.stem == "backbones":
-            allowed.add("transformers")  # this is imported only for its models
+        if path.parent.name == "_models" and path.stem in (
+            "attention",
+            "backbones",
+            "probe",
+        ):
+            allowed.add("transformers")  # these are imported only for its models
         depth = len(path.relative_to(ROOT / "generated").parts)
         for node in ast.walk(ast.parse(path.read_bytes())):
             match node:

@@ -49,7 +49,7 @@ def test_known_code_runs_no_probe_under_any_version(name, monkeypatch, called):
     assert served(kernfit.accelerate(model)) and not called
 
 
-@pytest.mark.parametrize("name", ["qwen3_5", "falcon_h1", "lfm2"])
+@pytest.mark.parametrize("name", ["qwen3_5", "falcon_h1", "nemotron_h"])
 def test_an_unchanged_formula_is_served(name, later_release, monkeypatch, caplog):
     """Wherever the weights are, and under KERNFIT_STRICT. No random number is drawn."""
     monkeypatch.setenv("KERNFIT_STRICT", "1")

@@ -81,6 +81,7 @@ def test_lengths_on_either_side_of_a_tile_share_a_graph():
     assert counts == {2}  # both for the first call, as above
 
 
+@pytest.mark.compiles
 def test_inductor_gives_the_eager_results_and_gradients():
     function, make = together(["mul_sum", *list(CALLS)[len(FAMILIES) :]])
     counter = CompileCounterWithBackend("inductor")

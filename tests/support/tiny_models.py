@@ -96,7 +96,12 @@ KIN = {
         "BailingHybridConfig",
         LATENT | dict(head_dim=16, qk_rope_head_dim=8, kda_lower_bound=-1.0),
     ),
-    "bamba": ("BambaConfig", ATTENTION | MAMBA | dict(attn_layer_indices=[1])),
+    "bamba": (
+        "BambaConfig",
+        ATTENTION
+        | MAMBA
+        | dict(attn_layer_indices=[1], mamba_n_heads=8, mamba_d_head=8),
+    ),
     "zamba2": (
         "Zamba2Config",
         ATTENTION
