@@ -76,9 +76,9 @@ def build_package(config: Config, warnings: list[str]) -> dict[str, str]:
     warnings += _stale_records(config, tuned, texts)
     related: dict[tuple[str, str], dict[str, Module]] = {}
     for path, (_, parts, _) in zip(paths, done, strict=True):
-        it, knobs = modules[path]
+        it, tuning = modules[path]
         twin = narrow_twin(it, config.variants[it.source])
-        if twin and knobs is None:
+        if twin and tuning is None:
             parts = replace(parts, heading=twins_heading(twin))
         related.setdefault((it.title, "" if it.title else it.entry), {})[path] = parts
     for (title, _), group in related.items():
