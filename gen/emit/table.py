@@ -3,7 +3,7 @@
 import ast
 from collections.abc import Mapping, Sequence
 
-from kernfit.config.variants import Assumptions, Variant, narrow_twin
+from kernfit.config.variants import Variant, narrow_twin
 from kernfit.emit.filling import UNFORMATTED, filled, filled_item
 from kernfit.emit.printing import CHECK
 from kernfit.family.loading import Source
@@ -69,9 +69,7 @@ def render_table(
         for it in variant.assumptions.values()
         if isinstance(it, Loose)
     }
-    # Twins share their guards, but for the width of offsets.
-    twins = ((narrow_twin(it, variants), it) for it in variants)
-    common = {f"GUARDS_{narrow.name}": wide for narrow, wide in twins if narrow}
+    common, guards = _guards(variants)
     imports = {
         "arithmetic": used,
         "assumptions": kinds,
@@ -91,9 +89,9 @@ def render_table(
         f'\nNAME = "{source.name}"\n\nSIGNATURE = Signature(\n',
         *(filled_item(f"{key}={it}") for key, it in fields.items()),
         ")\n\n",
-        *(filled(f"{name} = {_guards(it.assumptions)}") for name, it in common.items()),
+        *map(filled, common),
         "\n" * bool(common) + "VARIANTS = [\n",
-        *(filled_item(_row(it, tuned.get(it.name), common)) for it in variants),
+        *(filled_item(_row(it, guards[it.name], tuned.get(it.name))) for it in variants),
         "]\n",
     ])  # fmt: skip
 
@@ -107,19 +105,18 @@ def _operand(tensor: Tensor) -> str:
     return f"Operand{tensor.name, tensor.dims, tensor.dtype, tensor.when, *label}"
 
 
-def _guards(assumptions: Assumptions) -> str:
-    return f"{{{', '.join(f'{fact!r}: {it!r}' for fact, it in assumptions.items())}}}"
+def _guards(variants: Sequence[Variant]) -> tuple[list[str], dict[str, str]]:
+    """Assignments of what twins have in common, and each variant's guards."""
+    common, guards = [], {it.name: repr(dict(it.assumptions)) for it in variants}
+    for wide in variants:
+        if narrow := narrow_twin(wide, variants):
+            name = f"GUARDS_{narrow.name}"
+            common.append(f"{name} = {guards[wide.name]}")
+            guards |= {wide.name: name, narrow.name: f"{name} | {{'index_bits': 32}}"}
+    return common, guards
 
 
-def _row(
-    variant: Variant, tuned: Mapping[str, str] | None, common: Mapping[str, Variant]
-) -> str:
-    guards = _guards(variant.assumptions)
-    for name, it in common.items():
-        if it is variant:
-            guards = name
-        elif narrow_twin(it, [variant]):
-            guards = f"{name} | {_guards({'index_bits': 32})}"
+def _row(variant: Variant, guards: str, tuned: Mapping[str, str] | None) -> str:
     extras = ", generic=True" * variant.generic + ", dispatched=False" * (
         not variant.dispatched
     )
