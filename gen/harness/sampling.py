@@ -80,13 +80,15 @@ def make_arguments(
 def make_inputs(
     source: Source, assumptions: Assumptions, case: Case, device: str, seed: int
 ) -> SimpleNamespace:
-    """The case's values, and its inputs. What lies between their elements is NaN."""
+    """The case's values, and its inputs. What lies between their elements is NaN.
+
+    They are drawn on the CPU, so that a check has the same numbers on every device.
+    """
     family, module = source.spec, reference_of(source.folder)
     values = completed(family, case.values)
     known = SimpleNamespace(**values)
-    with torch.random.fork_rng([] if device != "cuda" else None), torch.device(device):
-        # Seeding a device that has not started notes a whole traceback, which is slow.
-        (torch if device == "cuda" else torch.default_generator).manual_seed(seed)
+    with torch.random.fork_rng([]), torch.device("cpu"):
+        torch.default_generator.manual_seed(seed)
         holds_data = device != "meta"
         filled = module.fill(known) if holds_data and hasattr(module, "fill") else {}
         if holds_data and case.hard:

@@ -117,12 +117,10 @@ class Trial:
         results = dict(self._some(returned))
         for name, it in results.items():
             if name not in self.upstream:
-                seeded = torch.Generator(
-                    "cpu" if it.is_meta else it.device
-                ).manual_seed(1000 * (self.seed + 1) + len(self.upstream))
-                self.upstream[name] = torch.empty_like(it).normal_(
-                    generator=None if it.is_meta else seeded
-                )
+                seed = 1000 * (self.seed + 1) + len(self.upstream)
+                drawn = torch.empty_like(it, device="meta" if it.is_meta else "cpu")
+                drawn.normal_(generator=torch.Generator().manual_seed(seed))
+                self.upstream[name] = drawn.to(it.device)
         live = [name for name, it in results.items() if it.requires_grad]
         gradients = torch.autograd.grad(
             [results[it] for it in live],

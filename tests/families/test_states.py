@@ -9,6 +9,7 @@ from kernfit import ops
 from kernfit.config.reader import load_config
 from kernfit.harness.cases import Case, typical_case
 from kernfit.harness.loading import load_package
+from kernfit.harness.sampling import leaves
 from kernfit.harness.trial import Trial
 
 INT64 = torch.int64
@@ -156,3 +157,14 @@ def test_a_slot_beyond_32_bit_offsets(slot_dtype):
     y = ops.diag_ssm(u, one / 2, one, one / 128, state=pool[:, 0], slots=slots)
     assert y.unique().tolist() == pool[-1].unique().tolist() == [5]
     assert pool[:2].unique().tolist() == [3] and pool[-2].unique().tolist() == [7]
+
+
+@pytest.mark.gpu
+def test_a_trial_has_the_same_numbers_on_a_gpu_as_on_a_cpu():
+    family, values, _ = PATHS[0]
+    on_gpu, on_cpu = (
+        dict(leaves(trial_of(family, values, it).arguments)) for it in ("cuda", "cpu")
+    )
+    torch.testing.assert_close(
+        on_gpu, on_cpu, rtol=0, atol=0, equal_nan=True, check_device=False
+    )
