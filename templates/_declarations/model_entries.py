@@ -76,13 +76,14 @@ _WEIGHTS = _open("weight_dtype norm_dtype bias_dtype")
 
 def _verifying(family: str, mixer: Keys) -> Entry:
     """One row's drafts. So few tokens need no kernels for chunks."""
-    keys = {k: it for k, it in mixer.items() if k != "layout.pool"}
+    keys = dict(mixer)
     flags = "packed in_place remembers pooled cached has_drafts has_accepted"
     keys |= dict.fromkeys(flags.split(), True)
     counts = "offsets slots_dtype drafts_dtype accepted_dtype"
     keys |= dict.fromkeys(counts.split(), "int32")
-    keys |= {"T": f"at most {SHORT}", "history": input_ring(mixer["W"])}
+    keys |= {"T": f"at most {SHORT}", "history": input_ring(mixer["W"], SHORT - 1)}
     keys |= {"state_dtype": "bfloat16", "layout.past": "history_first"}
+    keys |= dict.fromkeys(["layout.pool", "layout.low_plane"], "v_first")
     keys["sample"] = [{"B": 1, "T": 4, "edges": 2}]
     return family, keys, "Verifying drafts"
 

@@ -12,7 +12,6 @@ from kernfit.templates._declarations.model_entries import (
     _open,
     _slices,
 )
-from kernfit.templates._shared.journal import input_ring
 
 _SERVING: Keys = {
     **dict.fromkeys(["packed", "in_place", "remembers", "pooled"], True),
@@ -24,13 +23,14 @@ _SERVING: Keys = {
 }
 # Pages set the rows' strides, each a multiple of 16 bytes.
 _ROWS = dict.fromkeys("past pool low_plane past_keys past_writes".split(), 8)
-_ROWS |= {"past_decays": 4, "cursors": 4}
+_ROWS |= {"past_decays": 4}
 _CACHE: Keys = {
     "cached": True,
-    **_open("has_drafts has_accepted"),
+    **_open("has_drafts has_accepted compact history"),
     **dict.fromkeys(["drafts_dtype", "accepted_dtype"], "int32"),
     "state_dtype": "bfloat16",
     "layout.past": "history_first",
+    **dict.fromkeys(["layout.pool", "layout.low_plane"], "v_first"),
     **{f"strides.{it}.pool_rows": f"multiple of {n}" for it, n in _ROWS.items()},
 }
 # Engines set these pools' dtypes apart from the model's.
@@ -43,7 +43,7 @@ def both_stores(
     """`pools` are the keys that this engine's pools add. Without a `dtype`, for any."""
     W = mixer["W"]
     stores = {
-        f"In {engine}, on a cache": _CACHE | {"history": input_ring(W)},
+        f"In {engine}, on a cache": _CACHE,
         f"In {engine}, on its own pools": _POOLS | {"history": W - 1} | pools,
     }
     wanted = {comment: mixer | _SERVING | it for comment, it in stores.items()}

@@ -12,10 +12,13 @@ from kernfit.templates._shared.journal import (
     COUNT,
     DRAFTED,
     ENTRIES,
+    FIELDS,
+    INPUT_PLACE,
     IS_EXACT,
+    KEY_PLACE,
     KEY_RING,
-    POSITION,
     SHORT,
+    input_ring,
 )
 
 
@@ -87,35 +90,42 @@ def decoded(arguments: dict[str, Any]) -> dict[str, Tensor]:
     return dict(zip(("conv_state", "state"), cache.read(rows, accepted), strict=True))
 
 
+def _max_drafts(case: Any) -> int:
+    return int(case.history) - input_ring(case.W, 0)
+
+
 def fill(case: Any) -> dict[str, Tensor]:
     """Journals of any length, some of them full, with drafts."""
     sequences, rows = torch.arange(case.sequences), case.pool_rows
     filled = {
         "fresh": sequences % 3 == 2,
-        "drafts": (3 + 2 * sequences) % SHORT,
         "accepted": (1 + sequences) % 3,
     }
     if not case.cached:
         return filled
-    cursors = torch.zeros(rows, case.HV, 4, dtype=torch.int32)
+    most = _max_drafts(case)
+    cursors = torch.zeros(rows, case.HV, len(FIELDS), dtype=torch.int32)
     count = (ENTRIES - 5 * torch.arange(rows)[:, None]) % (ENTRIES + 1)
-    cursors[..., COUNT], cursors[..., DRAFTED] = count, count.clamp(max=2)
-    cursors[..., POSITION] = torch.randint(KEY_RING, (rows, 1))
-    cursors[..., IS_EXACT] = (torch.arange(rows)[:, None] % 4 == 1) != (
-        case.dtype != "bfloat16"
-    )
+    cursors[..., COUNT], cursors[..., DRAFTED] = count, count.clamp(max=min(2, most))
+    cursors[..., KEY_PLACE] = torch.randint(KEY_RING, (rows, 1))
+    cursors[..., INPUT_PLACE] = torch.randint(case.history, (rows, 1))
+    is_exact = (torch.arange(rows)[:, None] % 4 == 1) != (case.dtype != "bfloat16")
+    cursors[..., IS_EXACT] = is_exact & (not case.compact)
 
     def planes(values: Tensor) -> Tensor:
-        return torch.stack([it.view(torch.int16) for it in to_planes(values)], 2)
+        both = [it.view(torch.int16) for it in to_planes(values)]
+        return torch.stack(both, 1)
 
+    writes = planes(torch.randn(rows, case.HV, ENTRIES, case.V))
     high, low = to_planes(torch.randn(rows, case.HV, case.K, case.V))
     return filled | {
+        "drafts": (3 + 2 * sequences) % (most + 1),
         "pool": high,
         "low_plane": low,
         "past_keys": planes(
             torch.randn(rows, case.H, KEY_RING, case.K) / max(1, case.K) ** 0.5
         ),
-        "past_writes": planes(torch.randn(rows, case.HV, ENTRIES, case.V)),
+        "past_writes": writes[:, : case.write_planes],
         "past_decays": -(torch.rand(rows, case.HV, ENTRIES, case.decays) / 8).cumsum(2),
         "cursors": cursors,
     }
@@ -126,8 +136,8 @@ def arguments(case: Any) -> dict[str, Any]:
     cache = None
     if case.cached:
         journal = case.past_keys, case.past_writes, case.past_decays, case.cursors
-        tensors = case.past.mT, case.pool, case.low_plane, *journal
-        cache = Cache(tensors, case.W, SHORT - 1)
+        tensors = case.past.mT, case.pool.mT, case.low_plane.mT, *journal
+        cache = Cache(tensors, case.W, _max_drafts(case))
     same = "cu_seqlens fresh drafts accepted batch_invariant"
     return {name: getattr(case, name) for name in same.split()} | {
         "cache": cache,

@@ -7,13 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .checks import flag
 from .journal import (
     COUNT,
     DRAFTED,
     ENTRIES,
+    FIELDS,
+    INPUT_PLACE,
     IS_EXACT,
+    KEY_PLACE,
     KEY_RING,
-    POSITION,
     SHORT,
     input_ring,
 )
@@ -66,11 +69,15 @@ class Cache:
             it[slots.where(live, 0)] for it in self.tensors
         )
         cursor = cursors[:, 0].long()
-        count, position = cursor[:, COUNT].clamp(0, ENTRIES), cursor[:, POSITION]
+        count, rejected = cursor[:, COUNT].clamp(0, ENTRIES), torch.zeros_like(slots)
         if accepted is not None:
             standing = torch.as_tensor(accepted, device=slots.device).clamp(min=0)
             rejected = (cursor[:, DRAFTED].minimum(count) - standing).clamp(min=0)
-            count, position = count - rejected, position - rejected
+        count = count - rejected
+        position, place = (cursor[:, it] - rejected for it in (KEY_PLACE, INPUT_PLACE))
+        is_exact = cursor[:, IS_EXACT, None, None, None] != 0
+        keys = from_planes(*keys.unbind(1))
+        writes = from_planes(writes[:, 0], writes[:, -1] * is_exact)
 
         def last(ring: Tensor, first: Tensor, length: int) -> Tensor:
             """Of `[slots, places, ...]`, so many places from the `first` on."""
@@ -78,23 +85,20 @@ class Cache:
             rows = torch.arange(len(ring), device=ring.device)[:, None]
             return ring[rows, places % ring.shape[1]]
 
-        conv_state = last(inputs, position - self.width + 1, self.width - 1).mT
-        keys = from_planes(*keys.unbind(2)).transpose(1, 2)
-        keys = last(keys, position - count, ENTRIES).transpose(1, 2)
+        conv_state = last(inputs, place - self.width + 1, self.width - 1).mT
+        keys = last(keys.transpose(1, 2), position - count, ENTRIES).transpose(1, 2)
         keys = keys.repeat_interleave(high.shape[1] // keys.shape[1], 1)
-        is_exact = cursor[:, IS_EXACT, None, None, None] != 0
-        writes = from_planes(writes[:, :, 0], writes[:, :, 1] * is_exact)
         used = (torch.arange(ENTRIES, device=slots.device) < count[:, None])[
             :, None, :, None
         ]
         sums = decays.double().where(used, 0)
         total = last(sums.transpose(1, 2), (count - 1).clamp(min=0), 1).transpose(1, 2)
         faded = (keys * (total - sums).exp2()).where(used, 0)
-        state = from_planes(high, low) * total.mT.exp2()
+        state = from_planes(high, low).mT * total.mT.exp2()
         state += faded.mT @ writes.double().where(used, 0)
         return (
             conv_state.where(live[:, None, None], 0).contiguous(),
-            state.float().where(live[:, None, None, None], 0),
+            state.float().where(live[:, None, None, None], 0).contiguous(),
         )
 
     @torch.no_grad()
@@ -112,13 +116,13 @@ class Cache:
                 f"conv_state has shape {list(conv_state.shape)}; "
                 f"expected [{len(slots)}, {D}, {kept} or more]"
             )
-        if state.shape != (expected := (len(slots), *high.shape[1:])):
+        if state.shape != (expected := (len(slots), *high.mT.shape[1:])):
             raise ValueError(
                 f"state has shape {list(state.shape)}; expected {list(expected)}"
             )
         rows = slots[live]
         inputs[rows, -kept:] = conv_state[live, :, -kept:].mT.to(inputs.dtype)
-        high[rows], low[rows] = to_planes(state[live])
+        high[rows], low[rows] = to_planes(state[live].mT)
         cursors[rows] = 0
 
     def _rows(self, slots: Indices) -> tuple[Tensor, Tensor]:
@@ -142,6 +146,7 @@ def new_cache(
     per_channel: bool,
     dtype: torch.dtype,
     max_drafts: int,
+    compact: bool,
     device: Any,
 ) -> Cache:
     """`sizes` are the rows, H, HV, K and V, under the caller's names for them."""
@@ -162,14 +167,15 @@ def new_cache(
         raise ValueError(f"{values} is {HV}; expected a multiple of the {H} {keys}")
     if dtype not in FLOATS:
         raise TypeError(f"dtype is {dtype}; expected float32, float16 or bfloat16")
+    planes = 1 if flag("compact", compact) and dtype == torch.bfloat16 and K > 16 else 2
     rows_of = (
-        (dtype, input_ring(width), 2 * H * K + HV * V),
-        (torch.bfloat16, HV, K, V),
-        (torch.int16, HV, K, V),
-        (torch.int16, H, 2, KEY_RING, K),
-        (torch.int16, HV, 2, ENTRIES, V),
+        (dtype, input_ring(width, max_drafts), 2 * H * K + HV * V),
+        (torch.bfloat16, HV, V, K),
+        (torch.int16, HV, V, K),
+        (torch.int16, 2, H, KEY_RING, K),
+        (torch.int16, planes, HV, ENTRIES, V),
         (torch.float32, HV, ENTRIES, K if per_channel else 1),
-        (torch.int32, HV, 4),
+        (torch.int32, HV, len(FIELDS)),
     )
     tensors = (torch.zeros(rows, *it[1:], dtype=it[0], device=device) for it in rows_of)
     return Cache(tuple(tensors), width, max_drafts)

@@ -6,10 +6,10 @@ ENTRIES = 16  # the tokens that a journal holds
 # Several programs read a ring while one appends, so it has room for SHORT more than they read.
 KEY_RING = ENTRIES + SHORT
 # A cursor's fields: the journal's entries; the drafts among them; the next token's place in
-# the rings; and whether the writes have their low plane.
-COUNT, DRAFTED, POSITION, IS_EXACT = range(4)
+# the ring of keys, and in that of inputs; and whether the writes have their low plane.
+COUNT, DRAFTED, KEY_PLACE, INPUT_PLACE, IS_EXACT = FIELDS = range(5)
 
 
-def input_ring(W: int) -> int:
-    """The convolution's inputs that a row holds. It divides KEY_RING, so one position serves both."""
-    return KEY_RING // 2 if W - 1 + SHORT <= KEY_RING // 2 else KEY_RING
+def input_ring(W: int, max_drafts: int) -> int:
+    """The convolution's inputs that a row holds: those that a call reads, and those that it leaves."""
+    return 2 * (W - 1) + max_drafts

@@ -112,27 +112,30 @@ def _prefills(x: Any, cu_seqlens: Any, max_length: int) -> int:
 
 def describe_states(
     sizes: tuple[int, ...],
-    past: Tensor | None,
-    pool: Tensor | None,
+    held: tuple[Tensor | None, ...],
     slots: Tensor | None,
-    cursors: Tensor | None,
-    drafts: Tensor | None,
     prefills: int,
     batch_invariant: bool,
     max_drafts: int,
-) -> tuple[Tensor | None, dict[str, Any]]:
-    """`past` as kernels see it, and the axes that no tensor gives. `sizes` are the call's D, HV, K and V."""
-    if cursors is not None and past is not None and pool is not None:
-        past = past.permute(0, 2, 1)
-        if sizes and (held := (past.shape[1], *pool.shape[1:])) != sizes:
+) -> tuple[tuple[Tensor | None, ...], dict[str, Any]]:
+    """`conv_state`, `state` and a cache's low plane as kernels see them, and the axes that no tensor gives.
+
+    `held` are those three and the cache's writes, and `sizes` the call's D, W, HV, K and V.
+    """
+    past, pool, low, writes = held
+    if past is not None and pool is not None and low is not None:
+        past, pool, low = (
+            past.permute(0, 2, 1),
+            pool.permute(0, 1, 3, 2),
+            low.permute(0, 1, 3, 2),
+        )
+        width = (past.shape[2] - max_drafts) // 2 + 1
+        if sizes and (own := (past.shape[1], width, *pool.shape[1:])) != sizes:
             raise ValueError(
-                f"the cache has [D, HV, K, V] = {list(held)}; expected the inputs' {list(sizes)}"
+                f"the cache has [D, width, HV, K, V] = {list(own)}; expected the inputs' {list(sizes)}"
             )
-        if drafts is not None and not max_drafts:
-            raise ValueError(
-                "drafts is given; expected a cache with max_drafts above 0"
-            )
-    return past, {
+    return (past, pool, low), {
+        "compact": writes is not None and writes.shape[1] == 1,
         "prefills": prefills,
         "batch_invariant": flag("batch_invariant", batch_invariant),
         "max_drafts": max_drafts,

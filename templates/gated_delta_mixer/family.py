@@ -99,7 +99,7 @@ FAMILY = Family(
         Knob("STEP_WARPS", "max(2, MEMBERS * TALL * WIDE // 4096)", (4, 8, 16)),
         Knob(
             "sharable",
-            "not generic and T == 1 and K == 128 and V == 128 and group >= 1 and group <= 2 "
+            "not generic and K == 128 and V == 128 and group >= 1 and group <= 2 "
             "and not (cached or has_fresh or batch_invariant) and history <= 4 and in_place and not packed and weight_dtype == dtype",
         ),
         Knob("SHARES_HEADS", "2 * sequences * HV <= processors", (True, False)),

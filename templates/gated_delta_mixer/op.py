@@ -117,6 +117,7 @@ def delta_cache(
     per_channel: bool = False,
     dtype: torch.dtype = torch.bfloat16,
     max_drafts: int = 0,
+    compact: bool = False,
     device: Any = None,
 ) -> Cache:
     """Empty states for `gated_delta_mixer`. `width` is the convolution's, and `dtype` the inputs'."""
@@ -128,7 +129,13 @@ def delta_cache(
         "V": V,
     }
     return new_cache(
-        sizes, width, flag("per_channel", per_channel), dtype, max_drafts, device
+        sizes,
+        width,
+        flag("per_channel", per_channel),
+        dtype,
+        max_drafts,
+        compact,
+        device,
     )
 
 
@@ -174,9 +181,18 @@ def describe(
         qkv.ndim == 3 and z.ndim == 4
     )  # or else the checks name the one that has not
     K = _key_size(qkv, z, key_heads) if has_ranks else 1
-    sizes = (qkv.shape[2], z.shape[2], K, z.shape[3]) if has_ranks else ()
-    past, states = describe_states(
-        sizes, past, pool, slots, cursors, drafts, prefills, batch_invariant, max_drafts
+    sizes = (
+        (qkv.shape[2], *conv_weight.shape[1:], z.shape[2], K, z.shape[3])
+        if has_ranks
+        else ()
+    )
+    (past, pool, low_plane), states = describe_states(
+        sizes,
+        (past, pool, low_plane, past_writes),
+        slots,
+        prefills,
+        batch_invariant,
+        max_drafts,
     )
     served = [
         low_plane,

@@ -129,11 +129,12 @@ def ssd_cache(
     width: int = 4,
     dtype: torch.dtype = torch.bfloat16,
     max_drafts: int = 0,
+    compact: bool = False,
     device: Any = None,
 ) -> Cache:
     """Empty states for `ssd_mixer`. `width` is the convolution's, and `dtype` the inputs'."""
     sizes = {"rows": rows, "groups": groups, "heads": heads, "N": N, "P": P}
-    return new_cache(sizes, width, False, dtype, max_drafts, device)
+    return new_cache(sizes, width, False, dtype, max_drafts, compact, device)
 
 
 def describe(
@@ -191,13 +192,10 @@ def describe(
             f"and of the norm's {norm_groups} groups"
         )
     K, V = of_keys // (2 * groups), channels // max(1, heads)
-    past, states = describe_states(
-        (xBC.shape[2], heads, K, V),
-        past,
-        pool,
+    (past, pool, low_plane), states = describe_states(
+        (xBC.shape[2], *conv_weight.shape[1:], heads, K, V),
+        (past, pool, low_plane, past_writes),
         slots,
-        cursors,
-        drafts,
         prefills,
         batch_invariant,
         max_drafts,

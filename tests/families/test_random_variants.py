@@ -85,6 +85,8 @@ def entries(draw, family, values):
             forms += [f"at most {value}", f"at most {value + 9}"]
         entry[name] = draw(st.sampled_from(forms))
     for tensor in source.spec.all(Input):
+        if tensor.name == "out":  # kernels get only a contiguous one
+            continue
         layouts = layout_names(tensor)
         if tensor.name == "x0":  # both operands broadcast would be a smaller call
             layouts = [it for it in layouts if it not in tensor.layouts]

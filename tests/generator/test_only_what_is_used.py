@@ -45,7 +45,8 @@ def calls(subject):
         values = {}
         for name, axis in family.axes.items():
             if isinstance(axis, Size) and not axis.choices:
-                size = min(chance.choice(SIZES), axis.maximum or SIZES[-1])
+                sizes = axis.samples if name == "history" else SIZES
+                size = min(chance.choice(sizes), axis.maximum or SIZES[-1])
                 values[name] = fitted(axis, size, assumptions)
             else:
                 values[name] = chance.choice(options(axis, assumptions))

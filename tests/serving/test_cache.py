@@ -143,8 +143,9 @@ def test_bad_calls_are_refused_by_name(kind):
         "the cache is for float16": dict(
             cache=Layer(kind, W=6, dtype=torch.half).cache(1)
         ),
-        "narrower convolution": dict(cache=Layer(kind).cache(1)),
-        "the cache has .D, HV, K, V.": dict(cache=Layer(kind, W=6, V=12).cache(1)),
+        r"the cache has .* = \[\d+, 4,": dict(cache=Layer(kind).cache(1)),
+        r"the cache has .* 12\]; exp": dict(cache=Layer(kind, W=6, V=12).cache(1)),
+        "not compact": dict(cache=layer.cache(1, compact=True), precision="split"),
         "out has shape": dict(cache=cache, out=layer.tokens(3)[1]),
         "out is torch.float32": dict(out=layer.tokens(2)[1].float()),
     }

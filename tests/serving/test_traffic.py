@@ -3,7 +3,16 @@
 import pytest
 import torch
 from conftest import GPU
-from traffic import PUBLISHED, TOLERANCE, Layer, integers, serve, spoil, tensors_of
+from traffic import (
+    MAX_DRAFTS,
+    PUBLISHED,
+    TOLERANCE,
+    Layer,
+    integers,
+    serve,
+    spoil,
+    tensors_of,
+)
 
 from kernfit.harness.sampling import relative_error
 
@@ -19,11 +28,12 @@ def seeded():
     "kind, store, dtype, sizes",
     [
         ("delta", "cache", BF16, {}),
+        ("delta", "undrafted", BF16, {}),
         ("delta", "cache", FP16, dict(H=2, HV=4, W=6)),
         ("olmo", "cache", BF16, dict(K=72, V=70, HV=1)),
         ("kda", "cache", BF16, {}),
         ("kda", "cache", FP32, dict(HV=1, W=2)),
-        ("mamba", "cache", BF16, dict(HV=3)),
+        ("mamba", "compact", BF16, dict(HV=3)),
         ("mamba", "cache", FP32, {}),
         ("delta", "pools", FP32, dict(V=70)),
         ("kda", "pools", BF16, {}),
@@ -36,7 +46,7 @@ def test_random_traffic(kind, store, dtype, sizes):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("store", ["cache", "pools"])
+@pytest.mark.parametrize("store", MAX_DRAFTS)
 @pytest.mark.parametrize("kind", PUBLISHED)
 def test_random_traffic_at_published_sizes(kind, store):
     layer, prompts = Layer(kind, *PUBLISHED[kind]), (1, 5, 9, 100, 1500)

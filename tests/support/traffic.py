@@ -19,6 +19,8 @@ PUBLISHED = {
     "kda": (32, 32, 128, 128),
     "mamba": (8, 64, 128, 64),
 }
+# By store. All caches but the first are compact, as an engine's are.
+MAX_DRAFTS = {"cache": 7, "compact": 3, "undrafted": 0, "pools": 0}
 
 
 def integers(values, dtype=torch.int32):
@@ -65,8 +67,8 @@ class Layer:
         wide = mapped(widened, (*tokens, *self.weights))
         return self.reference(*wide, **self.options | keywords)
 
-    def cache(self, rows, max_drafts=7):
-        keywords = dict(width=self.W, dtype=self.dtype, max_drafts=max_drafts)
+    def cache(self, rows, max_drafts=7, **keywords):
+        keywords |= dict(width=self.W, dtype=self.dtype, max_drafts=max_drafts)
         if self.kind == "mamba":
             return ops.ssd_cache(rows, *self.sizes, device=DEVICE, **keywords)
         keywords["per_channel"] = self.kind == "kda"
@@ -80,7 +82,9 @@ class Layer:
         return {"conv_state": past.mT, "state": state.mT}
 
     def states(self, store, rows):
-        return {"cache": self.cache(rows)} if store == "cache" else self.pools(rows)
+        if store == "pools":
+            return self.pools(rows)
+        return {"cache": self.cache(rows, MAX_DRAFTS[store], compact=store != "cache")}
 
 
 def tensors_of(states):
@@ -112,7 +116,7 @@ def serve(layer, store, seed, calls, rows=4, prompts=(1, 5, 9, 30), **keywords):
     def leave(it):
         history = [torch.cat(part, 1) for part in zip(*it.tokens, strict=True)]
         expected, final = layer.truth(history, output_final_state=True)
-        if store == "cache":
+        if "cache" in states:
             state = states["cache"].read([it.slot], [it.accepted])[1]
         else:
             state = states["state"][it.slot, None].clone()
@@ -128,7 +132,7 @@ def serve(layer, store, seed, calls, rows=4, prompts=(1, 5, 9, 30), **keywords):
             running.append(Request(chance.choice(free), *sizes))
         batch = chance.sample(running, chance.randint(1, len(running)))
         batch.insert(chance.randint(0, len(batch)), Request(-1, 0, 1))
-        drafts = [chance.choice([0, 0, 1, 3, 7]) * (store == "cache") for _ in batch]
+        drafts = [min(chance.choice([0, 0, 1, 3, 7]), MAX_DRAFTS[store]) for _ in batch]
         plain = [chance.choice([it.prompt, it.prompt // 2]) for it in batch]
         plain = [n if it.prompt else 1 for it, n in zip(batch, plain, strict=True)]
         lengths = [a + b for a, b in zip(plain, drafts, strict=True)]
@@ -140,7 +144,7 @@ def serve(layer, store, seed, calls, rows=4, prompts=(1, 5, 9, 30), **keywords):
             "fresh": integers((not it.tokens for it in batch), torch.bool),
             "max_length": chance.choice([max(lengths), max(lengths), None, 1]),
         }
-        if store == "cache":
+        if MAX_DRAFTS[store]:
             given["drafts"] = integers(drafts)
             given["accepted"] = integers(it.accepted for it in batch)
         y = layer(tokens, **states, **given, **keywords)

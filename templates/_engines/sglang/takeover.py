@@ -51,7 +51,7 @@ def _take_over(_: None, runner: Any, *arguments: Any, **keywords: Any) -> None:
     else:
         drafts = modes.max_drafts()
         blank = mixers[0].blank_cache(
-            dtype=runner.dtype, max_drafts=drafts, device="meta"
+            dtype=runner.dtype, max_drafts=drafts, compact=True, device="meta"
         )
         sglang.reshape_pools(runner, *pages.shapes(blank))
         store = "its cache" + (f", with up to {drafts} drafts" if drafts else "")

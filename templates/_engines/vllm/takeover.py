@@ -78,7 +78,9 @@ def _pages(config: Any, ops: ModuleType, model: Any, mixer: type[Mixer]) -> Page
         return PoolPages(channels_first)
     *heads, width = sizes_of(model, config)
     options = {"width": width, "max_drafts": drafts, "dtype": torch.bfloat16}
-    cache = mixer.new_cache(ops, 1, *heads, **options, device="meta")
+    cache = mixer.new_cache(
+        ops, 1, *heads, **options, compact=not is_slower, device="meta"
+    )
     return CachePages(cache, channels_first)
 
 

@@ -22,6 +22,7 @@ from .overlap import Spans, layout_of, overlap
 
 FIRST = 16  # calls that pay for making one
 MOST_KEYS = 1024
+MOST_ADDRESSES = 128  # tuples of them, for one call: about one for each layer
 
 Repeat = Callable[[Tensors], Results | None]  # None for a call that is not its own
 Name = Callable[[Any], str]
@@ -89,8 +90,13 @@ def _repeat(
 
 
 def _overlaps(spans: Spans, tensors: Tensors, name: Name) -> Iterator[str]:
-    """Lines that send a call with an overlapping state to the slow path, which raises."""
+    """Lines that send a call with an overlapping state to the slow path, which raises.
+
+    A cache has a hundred pairs to compare, so addresses that have passed are kept.
+    """
     states, others = spans[0], dict(spans[1])
+    passed = name(set())
+    yield f"if (addresses := ({''.join(f'p{it},' for it in others)})) not in {passed}:"
     for state, length in states:
         del others[state]
         for other, span in others.items():
@@ -98,7 +104,9 @@ def _overlaps(spans: Spans, tensors: Tensors, name: Name) -> Iterator[str]:
             shares = functools.lru_cache(functools.partial(overlap, *layouts))
             distance = f"p{other} - p{state}"
             near = f"{name(-span)} < {distance} < {name(length)}"
-            yield f"if {near} and {name(shares)}({distance}): return"
+            yield f" if {near} and {name(shares)}({distance}): return"
+    yield f" if len({passed}) >= {MOST_ADDRESSES}: {passed}.clear()"
+    yield f" {passed}.add(addresses)"
 
 
 def _launches(it: Launcher, count: int, name: Name) -> Iterator[str]:
