@@ -32,6 +32,7 @@ _CACHE: Keys = {
     "layout.past": "history_first",
     **dict.fromkeys(["layout.pool", "layout.low_plane"], "v_first"),
     **{f"strides.{it}.pool_rows": f"multiple of {n}" for it, n in _ROWS.items()},
+    **_open("strides.cursors.pool_rows"),
 }
 # Engines set these pools' dtypes apart from the model's.
 _POOLS: Keys = _open("state_dtype past_dtype") | {"layout.pool": "v_first"}

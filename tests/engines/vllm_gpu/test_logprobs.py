@@ -26,14 +26,13 @@ NEMOTRON |= dict(chunk_size=128, num_key_value_heads=1, layers_block_type=LAYERS
 MODELS = {"qwen3_5": (QWEN, "mtp"), "nemotron_h": (NEMOTRON, "ngram")}
 
 OPTIONS = dict(
-    dtype="bfloat16", attention_backend="FLASH_ATTN", gpu_memory_utilization=0.3
+    dtype="bfloat16", attention_backend="FLASH_ATTN", gpu_memory_utilization=0.05
 )
+OPTIONS |= dict(kv_cache_memory_bytes=2 << 30)  # so that others may share the GPU
 OPTIONS |= dict(
     max_model_len=4096, max_num_seqs=16, max_num_batched_tokens=1024, max_logprobs=-1
 )
-OPTIONS["compilation_config"] = dict(
-    mode=0, cudagraph_mode="FULL_AND_PIECEWISE", cudagraph_capture_sizes=[4, 16, 64]
-)
+GRAPHS = dict(cudagraph_mode="FULL_AND_PIECEWISE", cudagraph_capture_sizes=[4, 16, 64])
 
 
 def side(folder, options, other=None):
@@ -43,12 +42,14 @@ def side(folder, options, other=None):
     return pages_of(engine), run, other and logprobs_in_prefill(engine, other)
 
 
-@pytest.mark.parametrize("drafts", [False, True], ids=["steps", "drafts"])
+@pytest.mark.parametrize("mode", ["steps", "drafts", "compiled"])
 @pytest.mark.parametrize("name", MODELS)
-def test_the_plug_in_is_as_exact_as_the_stock_engine(name, drafts, tmp_path):
+def test_the_plug_in_is_as_exact_as_the_stock_engine(name, mode, tmp_path):
+    drafts, level = mode == "drafts", 3 if mode == "compiled" else 0
     changes, method = MODELS[name]
     model = saved(tmp_path, name, **SIZES | changes)
     options = OPTIONS | dict(speculative_config=drafting(method) if drafts else None)
+    options |= dict(compilation_config=GRAPHS | dict(mode=level))
     pages, ours, _ = in_own_process("kernfit", side, tmp_path, options)
     no_pages, stock, stock_on_ours = in_own_process("", side, tmp_path, options, ours)
 
