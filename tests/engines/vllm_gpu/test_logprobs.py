@@ -44,8 +44,10 @@ def side(folder, options, other=None):
 
 @pytest.mark.parametrize("mode", ["steps", "drafts", "compiled"])
 @pytest.mark.parametrize("name", MODELS)
-def test_the_plug_in_is_as_exact_as_the_stock_engine(name, mode, tmp_path):
+def test_the_plug_in_is_as_exact_as_the_stock_engine(name, mode, tmp_path, monkeypatch):
     drafts, level = mode == "drafts", 3 if mode == "compiled" else 0
+    if level:  # or else Qwen3.5 is cut into graphs without the compiler
+        monkeypatch.setenv("VLLM_USE_BREAKABLE_CUDAGRAPH", "0")
     changes, method = MODELS[name]
     model = saved(tmp_path, name, **SIZES | changes)
     options = OPTIONS | dict(speculative_config=drafting(method) if drafts else None)
@@ -62,5 +64,4 @@ def test_the_plug_in_is_as_exact_as_the_stock_engine(name, mode, tmp_path):
         f"Against float64: kernfit {error:.4f}, vLLM {stock_error:.4f}, transformers {transformers:.4f}"
     )
     print(f"kernfit against vLLM: {apart:.4f}, in {len(stock_on_ours)} steps")
-    rounding = max(stock_error, transformers)
-    assert error <= 2 * rounding and apart <= 3 * rounding
+    assert error <= 2 * transformers and apart <= 3 * transformers
