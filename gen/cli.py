@@ -95,6 +95,12 @@ def init(
             help="Read --model's config as that of this architecture.",
         ),
     ] = None,
+    drafts: Annotated[
+        bool,
+        typer.Option(
+            "--drafts", help="Add an entry for transformers' speculative decoding too."
+        ),
+    ] = False,
     engine: Annotated[
         str | None,
         typer.Option(
@@ -116,7 +122,7 @@ def init(
         raise UserError("--tensor-parallel is given; expected --engine too")
     if model is not None:
         served = None if engine is None else deployment_in(engine, tensor_parallel or 1)
-        added, wanted = add_model(config, model, dtype, served, revision, like)
+        added, wanted = add_model(config, model, dtype, served, revision, like, drafts)
         show(f"{config}: {added} entries added, {wanted - added} there already")
         if served:
             show("After `kernfit gen`, set KERNFIT_KERNELS to your package's name")
@@ -124,7 +130,7 @@ def init(
             show("After `kernfit gen`, pass the model to your package's `accelerate`")
         return
     others = {"dtype": dtype, "revision": revision, "like": like, "engine": engine}
-    for name, value in others.items():
+    for name, value in (others | {"drafts": drafts or None}).items():
         if value is not None:
             raise UserError(f"--{name} is given; expected --model too")
     scaffold.write_config(config)

@@ -36,6 +36,7 @@ def add_model(
     deployment: Deployment | None,
     revision: str | None = None,
     like: str | None = None,
+    drafts: bool = False,
 ) -> tuple[int, int]:
     """Add what the config lacks, starting one if need be. Counts those, and all."""
     caller = deployment or model_entries
@@ -56,6 +57,8 @@ def add_model(
             )
         chosen = chosen or _dtypes(stated)
     wanted = [it for each in chosen for it in caller.entries(layer, each)]
+    if not (drafts or deployment):
+        wanted = [it for it in wanted if caller.purpose(it[1]) != "verify"]
     path.parent.mkdir(parents=True, exist_ok=True)
     with editing(path):
         config = appending.current_config(path)

@@ -56,7 +56,6 @@ def test_a_models_package_is_small_and_named_for_it(tmp_path):
         "qwen3_5_decode.py",
         "qwen3_5_prefill.py",
         "qwen3_5_prefill_index64.py",
-        "qwen3_5_verify.py",
     }
     assert (
         b"def launch_with" not in files["gated_delta_mixer/qwen3_5_prefill_index64.py"]

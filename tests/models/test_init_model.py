@@ -117,7 +117,7 @@ EVEN = dict(num_heads=8, head_dim=8)
 )
 def test_no_call_of_the_model_is_left_to_a_generic_variant(name, changes, monkeypatch):
     config_of(name, dtype="bfloat16", **changes).save_pretrained("model")
-    assert kernfit("init", "--model", "model").status == 0
+    assert kernfit("init", "--model", "model", "--drafts").status == 0
     config = load_config(CONFIG)
     assert not config.warnings
     assert unserved(stock(name, **changes).bfloat16(), config, monkeypatch) == []

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from conftest import GPU
+from conftest import GPU, ROOT
 from traffic import (
     MAX_DRAFTS,
     PUBLISHED,
@@ -14,6 +14,8 @@ from traffic import (
     tensors_of,
 )
 
+from kernfit.harness.loading import load_package
+from kernfit.harness.running import Runner
 from kernfit.harness.sampling import relative_error
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -43,6 +45,20 @@ def seeded():
 def test_random_traffic(kind, store, dtype, sizes):
     errors = serve(Layer(kind, dtype=dtype, **sizes), store, seed=1, calls=20)
     assert max(errors.values()) < TOLERANCE[dtype]
+
+
+@pytest.mark.skipif(GPU, reason="watches the interpreter")
+@pytest.mark.parametrize("kind, store", [("delta", "undrafted"), ("mamba", "compact")])
+def test_no_program_reads_what_another_writes(kind, store):
+    """On so many SMs each value head has a program, and they share their key head's rings."""
+    package, layer = load_package(ROOT / "generated"), Layer(kind)
+    layer.function = getattr(package.module("ops"), layer.function.__name__)
+    steering, gpu = package.runtime("steering"), package.runtime("gpu").Gpu
+    runner = Runner(package, layer.function.__name__, whole=True)
+    watched = steering.Steering({}, backend=runner, gpu=gpu("any", 132, 99 * 1024))
+    with steering.steered(watched):
+        errors = serve(layer, store, seed=3, calls=16, prompts=(1, 3, 7, 12))
+    assert runner.plans and max(errors.values()) < TOLERANCE[BF16]
 
 
 @pytest.mark.gpu
