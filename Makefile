@@ -71,7 +71,7 @@ test-tritons: $(OTHER_TRITONS:%=test-triton-%)  ## A sample on each Triton in be
 test-triton-%: $(DEV) .venv/triton-%/triton
 	$(call ON,$*) $(PYTHON) -c 'import triton; assert triton.__version__ == "$*"'
 	$(call ON,$*) $(PYTEST) $(patsubst %,tests/runtime/test_%.py,private_names interpreter launchers) \
-		tests/models/test_architectures.py::test_logits_and_gradients
+		tests/commands/test_verify_gluon.py tests/models/test_architectures.py::test_logits_and_gradients
 
 test-oldest: $(DEV) $(OLDEST)/transformers  ## The models' tests on the oldest supported transformers
 	PYTHONPATH="$(CURDIR)/$(OLDEST)" $(PYTEST) -p no:huggingface_hub \
@@ -105,7 +105,7 @@ else
 	$(ONE_CALL) --target sm_100 gated_attention
 	$(ONE_CALL) --target sm_120 ssd_mixer
 	$(ONE_CALL) --target gfx942 gated_attention
-	$(PYTEST) -m compiles tests/runtime tests/commands/test_installing.py
+	$(PYTEST) -m compiles tests/runtime $(patsubst %,tests/commands/test_%.py,installing verify_gluon)
 endif
 
 bench: gpu $(BENCH)  ## Compare with other libraries on this GPU

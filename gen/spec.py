@@ -211,7 +211,8 @@ class Knob:
     """A choice that changes only speed.
 
     `heuristic` is an expression, which may also use `processors`, `shared_memory`,
-    `cuda_capability` and `generic`, or a plain function with such names as its parameters.
+    `cuda_capability`, `gluon_capability` and `generic`, or a plain function with such
+    names as its parameters.
     Without `choices` the knob cannot be set or tuned: it is a step of the heuristics.
     """
 

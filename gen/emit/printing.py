@@ -5,7 +5,7 @@ import copy
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 from kernfit.emit.filling import UNFORMATTED, WIDTH, filled
-from kernfit.specialize.linking.definitions import HOST_HELPERS
+from kernfit.specialize.linking.definitions import GLUON_MODULES, HOST_HELPERS
 from kernfit.specialize.nodes import mentions
 from kernfit.specialize.syntax import Note, drop_heading, is_docstring, remark, remarked
 
@@ -30,13 +30,14 @@ def imports(
     """
     absolute = ["import triton\n"] * ("triton" in used)
     absolute += ["import triton.language as tl\n"] * ("tl" in used)
-    if "triton" in used and "tl" not in used:
+    if ("triton" in used or "gluon" in used) and "tl" not in used:
         absolute += [
             "import triton.language as tl  # noqa: F401 - for the interpreter\n"
         ]
     origins = {
         "..": [CHECK] * bool(check),
         ".._shared.arithmetic": [it for it in HOST_HELPERS if it in used],
+        ".._shared.gluon": [it for it in GLUON_MODULES if it in used],
         **more,
     }
     relative = "".join(

@@ -54,7 +54,8 @@ from kernfit.templates._shared.assumptions import Product
 
 # What a specialized variant's heuristics count on; the generic one asks the GPU.
 SHARED_MEMORY = 99 * 1024
-OF_THE_GPU = {"processors": 1, "shared_memory": 1, "cuda_capability": 0}  # at least
+OF_THE_GPU = {"processors": 1, "shared_memory": 1}  # at least
+OF_THE_GPU |= {"cuda_capability": 0, "gluon_capability": 0}
 
 
 def render_variant(

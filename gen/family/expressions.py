@@ -22,6 +22,7 @@ OF_THE_GPU = (
     "processors",
     "shared_memory",
     "cuda_capability",
+    "gluon_capability",
     "generic",
     "index_bits",
 )

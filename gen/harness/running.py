@@ -83,10 +83,12 @@ class Runner:
     def _interpret(
         self, plan: Any, operands: list[Tensor | None], may_sample: bool
     ) -> None:
+        from kernfit.harness.gluon.primitives import fill
         from kernfit.harness.memory import Region, Watch
         from kernfit.harness.speedups.patches import speed_up_interpreter
 
         speed_up_interpreter()
+        fill(self.package.runtime("gluon"))
         buffer_type = self.package.runtime("plan").Buffer
         resolve = self.package.runtime("interpreted").resolve
         inputs = len(plan.signature.inputs) + len(plan.signature.given)

@@ -227,6 +227,10 @@ def _call(node: ast.Call, scope: Scope) -> ast.expr:
                     return _triton(short, target, [owner, *args], options, scope)
     result = call("_", *args, **options)
     result.func = fold(node.func, scope)
+    if function.startswith("gl.") and function.endswith("Layout"):
+        return having(result, Kind(types=only(OTHER)))
+    if function == "gl.arange":  # whose layout changes no value
+        return having(result, language.result("arange", args[:2], {}) or UNKNOWN)
     return having(
         effective(result) if scope.in_kernel or function == "print" else result, UNKNOWN
     )

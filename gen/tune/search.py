@@ -73,7 +73,7 @@ class Search:
             it for it in family.all(Knob) if it.choices and it.name not in variant.knobs
         ]
         gpu = {"processors": processors, "cuda_capability": cuda_capability}
-        self._values = _named(variant) | gpu
+        self._values = _named(variant) | gpu | {"gluon_capability": cuda_capability}
 
     def _effective(self, knobs: Knobs) -> dict[str, Any]:
         values = dict(self._values)

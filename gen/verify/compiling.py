@@ -4,6 +4,7 @@ import functools
 import math
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from kernfit.config.targets import TARGETS
@@ -19,7 +20,7 @@ from kernfit.spec import Size
 from kernfit.templates._shared.launch.limits import usage
 from kernfit.templates._shared.private_triton import GPUTarget
 from kernfit.verify.subject import Subject, paths
-from kernfit.verify.values import root_cause
+from kernfit.verify.values import SM_COUNTS_OF_GLUON, root_cause
 
 
 def spilled_bytes(compiled: Any) -> int:
@@ -63,6 +64,18 @@ def _gpu(subject: Subject) -> Any:
     return subject.gpu(name, TARGETS[name].processors, TARGETS[name].shared_memory)
 
 
+def _all_launches(subject: Subject) -> Iterator[tuple[Case, Any]]:
+    """The portable ones, and then those that only a GPU with Gluon adds."""
+    gpu = _gpu(subject)
+    yield from (portable := list(_launches(subject, gpu)))
+    known = {it.kernel for _, it in portable}
+    for count in SM_COUNTS_OF_GLUON if subject.has_gluon else ():
+        own = replace(gpu, processors=count, gluon_capability=gpu.cuda_capability)
+        added = [it for it in _launches(subject, own) if it[1].kernel not in known]
+        known |= {it.kernel for _, it in added}
+        yield from added
+
+
 def _fitted(subject: Subject, launch: Any) -> Any:
     """The compilation that the job's target would load."""
     target, compiler = TARGETS[subject.job.target], subject.package.runtime("compiler")
@@ -76,7 +89,7 @@ def _fitted(subject: Subject, launch: Any) -> Any:
 
 
 def check_compiles(subject: Subject, report: Report) -> None:
-    for case, launch in _launches(subject, _gpu(subject)):
+    for case, launch in _all_launches(subject):
         where = f"{launch.kernel.fn.__name__} with {case.describe(subject.assumptions)}"
         try:
             compiled = _fitted(subject, launch)

@@ -12,7 +12,8 @@ from kernfit.harness.jobs import Job
 from kernfit.harness.loading import load_package
 from kernfit.harness.running import Runner
 from kernfit.harness.trial import Trial
-from kernfit.templates._shared.launch.compiler import NO_CLUSTER
+from kernfit.templates._shared.launch.compiler import NO_CLUSTER, NO_GLUON
+from kernfit.templates._shared.private_triton import is_gluon
 
 
 class Subject:
@@ -34,21 +35,30 @@ class Subject:
         own = self.tuned.get(self.job.architecture)
         return self.device == "cuda" and own != self.tuned.get(self.here.architecture)
 
+    @property
+    def has_gluon(self) -> bool:
+        name = self.tuned.get(self.job.architecture, self.variant.name)
+        return _uses_gluon(self.package.module(f"{self.source.name}.{name}").launch)
+
     def is_too_large(self, problem: Exception) -> bool:
         """Which is no fault if another variant steps in. Failing to compile is one."""
         unfit = isinstance(problem, self.package.runtime("plan").DoesNotFit)
-        return unfit and not self.variant.generic and NO_CLUSTER not in str(problem)
+        fails = NO_CLUSTER in str(problem) or NO_GLUON in str(problem)
+        return unfit and not self.variant.generic and not fails
 
-    def gpu(self, architecture: str, sms: int, shared_memory: int) -> Any:
+    def gpu(
+        self, architecture: str, sms: int, shared_memory: int, gluon: int = 0
+    ) -> Any:
         """A GPU like this one, but on which the job's own module is chosen."""
         name = self.job.architecture or f"{architecture}, untuned"
-        return self.package.runtime("gpu").Gpu(name, sms, shared_memory)
+        return self.package.runtime("gpu").Gpu(name, sms, shared_memory, gluon)
 
-    def gpu_here(self, sms: int) -> Any:
-        """The interpreter has room for whatever a module was tuned to use."""
+    def gpu_here(self, sms: int, with_gluon: bool = False) -> Any:
+        """The interpreter has room for whatever a module was tuned to use, and models Hopper's Gluon."""
         target = TARGETS.get(self.job.architecture) if self.device == "cpu" else None
         shared_memory = (target or self.here).shared_memory
-        return self.gpu(self.here.architecture, sms, shared_memory)
+        gluon = 90 if self.device == "cpu" else self.here.gluon_capability
+        return self.gpu(self.here.architecture, sms, shared_memory, gluon * with_gluon)
 
     def facts(self, case: Case, assumptions: Assumptions) -> Any:
         """What the package makes of a call, on tensors that hold no data."""
@@ -75,6 +85,16 @@ class Subject:
         with steering.steered(steering.Steering({}, backend=backend, gpu=gpu)):
             trial.evaluate(trial.function, trial.arguments)
         return runner.ran
+
+
+def _uses_gluon(host: Any) -> bool:
+    """Of a `launch`, which may leave its work to one in another module."""
+    named = [host.__globals__.get("launch_with", host).__globals__, host.__globals__]
+    return any(
+        hasattr(it, "arg_names") and is_gluon(it)
+        for each in named
+        for it in each.values()
+    )
 
 
 def paths(launches: Iterable[Any]) -> set[tuple[Any, ...]]:

@@ -10,10 +10,11 @@ from kernfit.harness.jobs import Report
 from kernfit.harness.sampling import EXACT, reference_of
 from kernfit.harness.trial import Outcome, Trial
 from kernfit.spec import Size
+from kernfit.templates._shared.private_triton import is_gluon
 from kernfit.verify.subject import Subject, paths
 
 # Launch code picks its algorithm by how full the GPU would be, so both are tried.
-SM_COUNTS = (132, 1)
+SM_COUNTS, SM_COUNTS_OF_GLUON = (132, 1), (132, 12)
 # A few sums can all cancel by chance, and then their relative error says nothing.
 FEW, DRAWS = 64, 8
 TOO_LARGE = "too large for this GPU, where it is never chosen"
@@ -35,12 +36,21 @@ def trials(subject: Subject) -> Iterator[tuple[Case, Any]]:
     def cost(case: Case) -> int:
         return math.prod(case.values[it.name] for it in family.all(Size))
 
-    for case in sorted(size_cases(family, subject.assumptions, cases[0]), key=cost):
-        plan = subject.planner(case)
-        for gpu in gpus:
-            if new := paths(plan(gpu).launches) - seen:
-                seen |= new
-                yield case, gpu
+    searches = [(cases[0], gpus)]
+    if subject.has_gluon:  # whose guards may ask for any of the flags
+        scheduling = [
+            subject.gpu_here(it, with_gluon=True) for it in SM_COUNTS_OF_GLUON
+        ]
+        searches += [(it, scheduling) for it in cases]
+    for base, among in searches:
+        for case in sorted(size_cases(family, subject.assumptions, base), key=cost):
+            plan = subject.planner(case)
+            for gpu in among:
+                launches = plan(gpu).launches
+                if among is gpus or any(is_gluon(it.kernel) for it in launches):
+                    if new := paths(launches) - seen:
+                        seen |= new
+                        yield case, gpu
 
 
 def hard_trials(subject: Subject) -> Iterator[tuple[Case, Any]]:

@@ -27,6 +27,28 @@ _BUILDING: list[Any] = []
 _OLDEST = triton.__version__.startswith("3.6.")
 # Triton 3.6 makes a tensor of a constant that a function returns, and 3.9 does not.
 RETURNS_CONSTANTS = hasattr(CodeGenerator, "decide_return_type")
+# Gluon's modules, each with the names that have changed since 3.6: the new, and the old.
+_GLUON, _HOPPER = "triton.experimental.gluon", "language.nvidia.hopper"
+_COPIES = (
+    "async_load async_copy_global_to_shared",
+    "async_store async_copy_shared_to_global",
+)
+GLUON = {
+    "gluon": (_GLUON, []),
+    "gl": (f"{_GLUON}.language", [["barrier", "thread_barrier"]]),
+    "hopper": (f"{_GLUON}.{_HOPPER}", []),
+    "mbarrier": (f"{_GLUON}.{_HOPPER}.mbarrier", []),
+    "tma": (f"{_GLUON}.{_HOPPER}.tma", [it.split() for it in _COPIES]),
+}
+
+
+def is_gluon(kernel: Any) -> bool:
+    """Also of an interpreted one."""
+    return bool(
+        getattr(kernel, "is_modelled", False)
+        or hasattr(kernel, "is_gluon")
+        and kernel.is_gluon()
+    )
 
 
 def interpreting() -> bool:
@@ -87,7 +109,10 @@ def compile_for(target: Any, kernel: Any, arguments: Any, **options: Any) -> Any
             attributes[index,] = [["tt.divisibility", value]]
         if narrow and triton.knobs.amd.use_buffer_ops:
             attributes.setdefault((index,), []).append(["tt.pointer_range", 32])
-    source = ASTSource(kernel, signature, constants, attributes)
+    gluon = is_gluon(kernel) and pkgutil.resolve_name(
+        f"{_GLUON}._runtime:GluonASTSource"
+    )
+    source = (gluon or ASTSource)(kernel, signature, constants, attributes)
     try:
         return triton.compile(source, target, options)
     except RuntimeError:

@@ -68,7 +68,7 @@ def test_some_call_launches_each_kernel(job, monkeypatch):
     assert left
     for case in calls(subject):
         try:
-            plan = subject.planner(case)(subject.gpu("sm_90", 132, 226 * 1024))
+            plan = subject.planner(case)(subject.gpu("sm_90", 132, 226 * 1024, 90))
         except (RuntimeError, TypeError, ValueError):  # too large, even on `meta`
             continue
         left -= {it.kernel.fn.__name__ for it in plan.launches}

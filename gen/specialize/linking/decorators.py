@@ -1,4 +1,4 @@
-"""The one decorator that a template's function may have."""
+"""The decorators that a template's function may have."""
 
 import ast
 
@@ -13,7 +13,7 @@ def check_decorators(function: ast.FunctionDef) -> None:
             text = ast.unparse(it)
             raise TemplateFault(
                 f"{function.name} has the decorator @{text}, which cannot be generated; "
-                f"expected @triton.jit, with at most {' and '.join(LISTS)} as lists of names",
+                f"expected @triton.jit or @gluon.jit, with at most {' and '.join(LISTS)} as lists of names",
                 text,
                 it.lineno,
             )
@@ -30,9 +30,9 @@ def listed(function: ast.FunctionDef) -> dict[str, list[str]]:
 
 def _is_known(decorator: ast.expr) -> bool:
     match decorator:
-        case ast.Attribute(ast.Name("triton"), "jit"):
+        case ast.Attribute(ast.Name("triton" | "gluon"), "jit"):
             return True
-        case ast.Call(ast.Attribute(ast.Name("triton"), "jit"), [], keywords):
+        case ast.Call(ast.Attribute(ast.Name("triton" | "gluon"), "jit"), [], keywords):
             return all(it.arg in LISTS and _is_names(it.value) for it in keywords)
     return False
 

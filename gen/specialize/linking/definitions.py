@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from kernfit.specialize.linking.closure import Interface as Interface
 from kernfit.specialize.linking.naming import named, part_blanks, unused, variable_names
 from kernfit.specialize.linking.nesting import launches
+from kernfit.specialize.linking.partitions import is_gluon
 from kernfit.specialize.linking.titles import constant_words, titles
 from kernfit.specialize.nodes import (
     MARK,
@@ -26,7 +27,8 @@ from kernfit.specialize.syntax import Note, code, is_docstring
 from kernfit.templates._shared.assumptions import MultipleOf
 
 HOST_HELPERS = ("bit_length", "cdiv", "itemsize", "next_power_of_2")
-GLOBALS = {"tl", *HOST_HELPERS, *vars(builtins)}
+GLUON_MODULES = ("gl", "gluon", "hopper", "mbarrier", "tma")
+GLOBALS = {"tl", *GLUON_MODULES, *HOST_HELPERS, *vars(builtins)}
 
 
 @dataclass(frozen=True)
@@ -90,7 +92,10 @@ class Definitions:
         `spelled` has names for variables that are not to keep their own.
         """
         title = title or written.name
-        function = self.define(title, parameters, body, constexprs, lists, spelled)
+        language = "gluon" if is_gluon(written) else "triton"
+        function = self.define(
+            title, parameters, body, constexprs, lists, spelled, language
+        )
         for identifier, other in self.emitted.items():
             if other.name == title and same(
                 _undocumented(other), _undocumented(function)
@@ -115,6 +120,7 @@ class Definitions:
         constexprs: Collection[str] = (),
         lists: Mapping[str, Collection[str]] | None = None,
         spelled: Mapping[str, str] | None = None,
+        language: str = "triton",
     ) -> ast.FunctionDef:
         used = [it for statement in body.statements for it in mentions(statement)]
         variables = [it for it in [*parameters, *used] if it not in self.emitted]
@@ -136,7 +142,7 @@ class Definitions:
             }
             options = ", ".join(f"{key}={it}" for key, it in kept.items() if it)
             function.decorator_list = [
-                expression(f"triton.jit({options})".removesuffix("()"))
+                expression(f"{language}.jit({options})".removesuffix("()"))
             ]
         return function
 

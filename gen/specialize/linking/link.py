@@ -26,6 +26,12 @@ from kernfit.specialize.linking.joint import JOINT, JointClosure
 from kernfit.specialize.linking.kin import Launch, Peers, common_order
 from kernfit.specialize.linking.nesting import nested
 from kernfit.specialize.linking.outer import check_assignments, outer_names
+from kernfit.specialize.linking.partitions import (
+    SPECIALIZE,
+    as_calls,
+    keep_layouts,
+    restore_pairs,
+)
 from kernfit.specialize.linking.tuples import drop_unread
 from kernfit.specialize.nodes import (
     TemplateFault,
@@ -117,6 +123,8 @@ class Linker:
         host = self.module.define("launch", [*width, *parameters], body)
         functions = self.module.finished(host)
         drop_unread(functions)
+        keep_layouts(functions)
+        restore_pairs(functions)
         functions = nested(functions)
         return [*functions, _in_width(host, scope)] if width else functions
 
@@ -247,6 +255,8 @@ class Linker:
                 return helpers.call(helper, node, scope, closure.lookup)
             if callee(node) in ("tl.associative_scan", "tl.reduce"):
                 return self._combining(node, scope)
+            if callee(node) == SPECIALIZE and "has_calls" not in vars(node):
+                return fold(as_calls(node), scope)
             return None
 
         scope = Scope(

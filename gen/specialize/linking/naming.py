@@ -55,6 +55,8 @@ def part_blanks(function: ast.FunctionDef) -> None:
             if not isinstance(block, list):
                 continue
             targets = [it.targets[0] for it in block if isinstance(it, ast.Assign)]
+            if isinstance(node, ast.For) and block is node.body and "_" in taken:
+                targets.append(node.target)
             names = [it for target in targets for it in ast.walk(target)]
             blanks = [it for it in names if isinstance(it, ast.Name) and it.id == "_"]
             if blanks:

@@ -2,11 +2,12 @@
 
 import functools
 import importlib
+import itertools
 import operator
 import os
 import threading
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -54,6 +55,12 @@ Found = tuple[Decision, list[int]]  # with the tensors' addresses
 
 def enabled(variable: str) -> bool:
     return os.environ.get(variable, "0").lower() not in ("", "0", "false", "no", "off")
+
+
+@functools.cache
+def _with_portable(gpu: Gpu) -> list[Gpu]:
+    """Where a variant's kernels in Gluon do not fit, it is planned without them."""
+    return list(dict.fromkeys([gpu, replace(gpu, gluon_capability=0)]))
 
 
 class Dispatcher:
@@ -165,9 +172,10 @@ class Dispatcher:
         for variant in self._eligible(call, forced):
             if variant.generic and not forced:
                 self._refuse_if_strict(call)
-            for launch in variant.launchers(self.package, gpu.architecture):
+            launchers = variant.launchers(self.package, gpu.architecture)
+            for each, launch in itertools.product(_with_portable(gpu), launchers):
                 plan_for = functools.partial(
-                    Plan, launch, self.signature, results=call.results, gpu=gpu
+                    Plan, launch, self.signature, results=call.results, gpu=each
                 )
                 try:
                     plan = in_slabs(

@@ -161,6 +161,8 @@ class _Rewriter(ast.NodeTransformer):
                 _, ast.Call(ast.Name("range") | ast.Attribute(_, "range")) as call
             ):
                 call.func = _call(counted).func
+            case ast.While(ast.Call(ast.Attribute(_, "condition"), [test])):
+                node.test = test
             case ast.IfExp(test, body, orelse):
                 return _call(chosen, test, _lazy(body), _lazy(orelse))
             case ast.BoolOp(op, values):

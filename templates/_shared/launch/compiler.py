@@ -6,7 +6,13 @@ from typing import Any
 
 import torch
 
-from ..private_triton import compile_for, current_target, mangle_type, parameters
+from ..private_triton import (
+    compile_for,
+    current_target,
+    is_gluon,
+    mangle_type,
+    parameters,
+)
 from ..signature import MAX_OFFSET
 from ..tracing.integers import Traced
 from .limits import exceeded
@@ -14,6 +20,7 @@ from .plan import Buffer, DoesNotFit, Launch
 from .races import overwrites_an_operand
 
 NO_CLUSTER = "Triton cannot compile it for a cluster"
+NO_GLUON = "Triton cannot compile its Gluon"
 _SIMPLE = frozenset([Buffer, int, Traced, float, bool, type(None)])
 # By `id`, as a kernel is slow to hash. Each is held, so that its `id` stays its own,
 # which `identity` counts on too.
@@ -26,8 +33,12 @@ def fitted(launch: Launch, build: Callable[..., Any], shared_memory: int) -> Any
     for stages in range(launch.options.get("num_stages", 3), 0, -1):
         try:
             compiled = build(**launch.options | {"num_stages": stages})
-        except RuntimeError as problem:
-            if launch.options.get("num_ctas", 1) > 1:
+        except Exception as problem:
+            if is_gluon(launch.kernel):  # which is experimental, as is its assembly
+                raise DoesNotFit(NO_GLUON) from problem
+            if launch.options.get("num_ctas", 1) > 1 and isinstance(
+                problem, RuntimeError
+            ):
                 raise DoesNotFit(NO_CLUSTER) from problem
             raise
         excess = exceeded(compiled, shared_memory)

@@ -17,6 +17,7 @@ class Gpu:
     architecture: str
     processors: int  # SMs, under the name that heuristics use
     shared_memory: int
+    gluon_capability: int = 0  # as `cuda_capability`, where kernels in Gluon may run
 
     @property
     def is_amd(self) -> bool:
@@ -47,4 +48,5 @@ def gpu_of(device: torch.device) -> Gpu:
     return Gpu(
         f"sm_{target.arch}" if target.backend == "cuda" else str(target.arch),
         *sms_and_shared_memory(device.index),
+        target.arch if target.backend == "cuda" else 0,
     )

@@ -1,0 +1,181 @@
+"""Gluon's functions. What is asynchronous is put off until it is waited for, so that a missing wait gives NaN."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from types import ModuleType
+from typing import Any
+
+import triton.language as tl
+
+from kernfit.harness.gluon.shared import Barrier, Shared, number
+from kernfit.harness.gluon.turns import ScheduleFault, Turns
+from kernfit.templates._shared.private_triton import Method, wrap
+
+
+@dataclass
+class _Program:
+    turns: Turns = field(default_factory=Turns)
+    barriers: dict[int, Barrier] = field(default_factory=dict)
+
+
+@dataclass
+class _Product:
+    result: Any  # NaN until it is done
+
+
+@dataclass(frozen=True)
+class _Descriptor:
+    base: Any
+    shape: Sequence[Any]
+    strides: Sequence[Any]
+    block_shape: Sequence[Any]
+    layout: Any = None
+
+    def cells(self, start: Sequence[Any]) -> tuple[Any, Any]:
+        """A block's pointers, and which lie inside."""
+        pointers, mask, sizes = self.base, True, [*map(number, self.block_shape)]
+        for dim, size in enumerate(sizes):
+            alone = [size if it == dim else 1 for it in range(len(sizes))]
+            index = tl.reshape(
+                tl.cast(start[dim], tl.int64) + tl.arange(0, size), alone
+            )
+            pointers += index * self.strides[dim]
+            mask = (index >= 0) & (index < self.shape[dim]) & mask
+        return pointers, mask
+
+
+class Model:
+    """Its methods are named `module_function`."""
+
+    def __init__(self) -> None:
+        self._running: _Program | None = None
+        wrap("set program", self._next_program)
+
+    def _next_program(self, original: Method, *args: Any) -> None:
+        self._running = None
+        original(*args)
+
+    @property
+    def _program(self) -> _Program:
+        self._running = self._running or _Program()
+        return self._running
+
+    def _barrier(self, shared: Shared) -> Barrier:
+        if shared.address not in self._program.barriers:
+            raise ScheduleFault("a barrier is used before mbarrier.init")
+        return self._program.barriers[shared.address]
+
+    def gl_arange(self, start: Any, end: Any, layout: Any = None) -> Any:
+        return tl.arange(start, end)
+
+    def gl_full(self, shape: Any, value: Any, dtype: Any, layout: Any = None) -> Any:
+        return tl.full(shape, value, dtype)
+
+    def gl_zeros(self, shape: Any, dtype: Any, layout: Any = None) -> Any:
+        return tl.full(shape, 0, dtype)
+
+    def gl_convert_layout(self, tile: Any, *_: Any, **__: Any) -> Any:
+        return tile
+
+    def gl_barrier(self) -> None:
+        """A partition's threads move as one here."""
+
+    def gl_warp_specialize(self, partitions: Any, *_: Any, **__: Any) -> None:
+        self._program.turns.run(partitions)
+
+    def mbarrier_init(self, barrier: Shared, count: Any) -> None:
+        self._program.barriers[barrier.address] = Barrier(number(count))
+
+    def mbarrier_expect(self, barrier: Shared, size: Any, pred: Any = True) -> None:
+        if pred:
+            self._barrier(barrier).arrive(1, number(size))
+
+    def mbarrier_arrive(
+        self, barrier: Shared, count: Any = 1, pred: Any = True
+    ) -> None:
+        if pred:
+            self._barrier(barrier).arrive(number(count))
+            self._program.turns.pause()  # so that what was freed too early is taken
+
+    def mbarrier_wait(self, barrier: Shared, phase: Any, pred: Any = True) -> None:
+        has_ended = functools.partial(self._barrier(barrier).has_ended, number(phase))
+        if pred and not has_ended():
+            self._program.turns.pause(has_ended)
+
+    def tma_async_load(
+        self,
+        rows: _Descriptor,
+        start: Any,
+        barrier: Shared,
+        to: Shared,
+        pred: Any = True,
+    ) -> None:
+        def copy() -> int:
+            pointers, mask = rows.cells(start)
+            to.store(tl.load(pointers, mask=mask, other=0))
+            return int(to.data.nbytes)
+
+        if pred:
+            to.spoil()
+            self._barrier(barrier).copies.append(copy)
+
+    def tma_async_store(self, rows: _Descriptor, start: Any, source: Shared) -> None:
+        pointers, mask = rows.cells(start)
+        stores = self._program.turns.current.stores
+        stores.append(lambda: tl.store(pointers, source.load(), mask=mask))
+
+    def tma_store_wait(self, pendings: Any) -> None:
+        _finish(self._program.turns.current.stores, pendings)
+
+    def hopper_fence_async_shared(self) -> None:
+        """All memory is coherent here."""
+
+    def hopper_warpgroup_mma(
+        self, a: Any, b: Shared, total: Any, use_acc: Any = True, is_async: Any = False
+    ) -> Any:
+        start = total.result if isinstance(total, _Product) else total
+        product = _Product(tl.full(start.shape, float("nan"), start.dtype))
+
+        def multiply() -> None:
+            left = a.load() if isinstance(a, Shared) else a
+            added = getattr(total, "result", total) if use_acc else None
+            product.result = tl.dot(left, b.load(), added, out_dtype=start.dtype)
+
+        self._program.turns.current.products.append(multiply)
+        return product if is_async else self.hopper_warpgroup_mma_wait(0, [product])
+
+    def hopper_warpgroup_mma_wait(self, num_outstanding: Any, deps: Any) -> Any:
+        _finish(self._program.turns.current.products, num_outstanding)
+        results = tuple(it.result for it in deps)
+        return results if len(results) > 1 else results[0]
+
+
+def _finish(started: Any, left: Any) -> None:
+    while len(started) > number(left):
+        started.popleft()()
+
+
+def _layout(*_: Any, **__: Any) -> None:
+    """No value depends on one."""
+
+
+_model = functools.cache(Model)
+
+
+@functools.cache
+def fill(gluon: ModuleType) -> None:
+    """`gluon` is that module of a package."""
+    for name in vars(Model):
+        module, _, function = name.partition("_")
+        if module:
+            setattr(getattr(gluon, module), function, getattr(_model(), name))
+    gluon.gl.allocate_shared_memory = Shared.allocated
+    gluon.tma.make_tensor_descriptor = _Descriptor
+    gluon.mbarrier.MBarrierLayout = _layout
+    vars(gluon.gl)["__getattr__"] = _of_triton
+
+
+def _of_triton(name: str) -> Callable[..., Any]:
+    """Gluon's other functions are Triton's."""
+    return _layout if name.endswith("Layout") else getattr(tl, name)

@@ -1,0 +1,69 @@
+"""The example of docs/gluon.md as a user's family, right and with mistakes."""
+
+import re
+
+import pytest
+import torch
+from conftest import DEVICE, GPU, ROOT
+from generating import kernfit
+from own_family import Own
+
+pytestmark = pytest.mark.host
+
+PAGE = (ROOT / "docs/gluon.md").read_text("utf-8")
+KERNELS = re.search(r"(?s)```python\n(.*?)```", PAGE)[1]
+DECLARATIONS = """Size("rows", "of both", samples=(170,)), DerivedSize("cols", "64"),
+    Input("x", "rows cols"), Output("y", "rows cols")"""
+REFERENCE = "def reference(x):\n    return 2 * x\n"
+FULL = "        mbarrier.wait(full.index(n % 2), n // 2 & 1)\n"
+FREE = "        mbarrier.wait(free.index(n % 2), n // 2 & 1 ^ 1)\n"
+ARRIVE = "        mbarrier.arrive(free.index(n % 2))\n"
+
+
+def project(folder, *changes):
+    kernels = KERNELS
+    for old, new in changes:
+        assert kernels.count(old) == 1
+        kernels = kernels.replace(old, new)
+    return Own(folder, DECLARATIONS, kernels, REFERENCE, '[[own]]\nname = "cut"\n')
+
+
+def test_the_example_passes_and_runs_anywhere(tmp_path):
+    own = project(tmp_path)
+    assert own.problems() == []
+    assert b"(feed, (ring, full, free, x, rows))" in own.generated()["own/cut.py"]
+    x = torch.randn(70, 64, device=DEVICE)
+    assert torch.equal(own.ops().own(x), 2 * x)
+
+
+@pytest.mark.skipif(GPU, reason="a GPU would hang")
+@pytest.mark.parametrize(
+    "changes, problem",
+    [
+        ([(FULL, "")], "result has error|an arrival at a barrier"),
+        ([(FREE, "")], "an arrival at a barrier"),
+        ([(ARRIVE, ""), (FULL, FULL + ARRIVE)], "result has error"),
+        ([(ARRIVE, "")], "a deadlock: all wait of feed, the kernel, work"),
+        ([("32 * 64 * 4", "32 * 64 * 8")], "a deadlock"),
+        ([("[rows, 64], [stride", "[rows + 1, 64], [stride")], "load out of bounds"),
+    ],
+    ids="unwaited overwritten freed_early never_freed bytes bounds".split(),
+)
+def test_verify_finds_a_mistake(tmp_path, changes, problem):
+    problems = project(tmp_path, *changes).problems()
+    assert problems and all(re.search(problem, it) for it in problems), problems
+
+
+def test_a_partition_must_be_a_pair(tmp_path):
+    own = project(tmp_path, ("(feed, (ring, full, free))", "feed"))
+    outcome = kernfit("gen", "--config", own.config)
+    assert "a partition is feed; expected (function, (arguments,))" in outcome.err
+
+
+@pytest.mark.compiles
+@pytest.mark.parametrize("warps, status", [("[4, 1]", 0), ("[2, 1]", 1)])
+def test_verify_compiles_it(tmp_path, warps, status):
+    own = project(tmp_path, ("[2, 16], [4, 1]", f"[2, 16], {warps}"))
+    own.generated()
+    arguments = "--compile-only --target sm_90 --target sm_80".split()
+    assert kernfit("verify", "--config", own.config, *arguments).status == status
