@@ -71,6 +71,8 @@ def _slices(tensors: str, *sizes: int) -> Keys:
 _CONVOLVING = ANY_LENGTH | _open("initial_state in_place")
 _SCANNING = ANY_LENGTH | _open("initial_state final_state in_place")
 _MIXING = ANY_LENGTH | _open("in_place remembers final_state")
+# For what runs so seldom that Hopper's own kernels would only be more to review.
+_PORTABLE: Keys = {"knobs.PIPELINES": False}
 _WEIGHTS = _open("weight_dtype norm_dtype bias_dtype")
 
 
@@ -118,7 +120,7 @@ def _delta(it: Delta) -> list[Entry]:
             _convolution(channels, it.W, False, "silu") | _CONVOLVING,
             UNFUSED,
         ),
-        ("gated_delta_rule", rule | _SCANNING, ""),
+        ("gated_delta_rule", rule | _SCANNING | _PORTABLE, ""),
         ("gated_rms_norm", norm | {"index_bits": [32, 64]}, ""),
     ]
 
@@ -151,7 +153,7 @@ def _mamba(it: Mamba) -> list[Entry]:
     norm |= _slices("z", *projected) | {"backward": True, "index_bits": [32, 64]}
     separate: list[Entry] = [
         ("causal_conv1d", convolution | _CONVOLVING, UNFUSED),
-        ("ssd", scan | scanning, ""),
+        ("ssd", scan | scanning | (_PORTABLE if it.normed else {}), ""),
     ]
     if it.normed:
         return [

@@ -1,5 +1,7 @@
 """The knobs of the kernels in `_shared/kernels/chunks`."""
 
+from collections.abc import Sequence
+
 from kernfit.spec import Knob, cdiv, next_power_of_2
 from kernfit.templates._declarations.gpus import TENSOR_MEMORY
 
@@ -67,8 +69,12 @@ def columns(
     erases: bool,
     tensor_memory: bool,
     batch_invariant: bool,
+    PIPELINED: bool,
+    WIDENS: bool,
 ) -> int:
     """The narrowest tile whose programs all run at once, if there is one."""
+    if PIPELINED:
+        return 128 if WIDENS else 64
     if batch_invariant:
         sweeps = 2 * processors
     if erases and tensor_memory and CHUNK == 16:
@@ -113,7 +119,44 @@ def strip(
     return min(wanted, next_power_of_2(V))
 
 
-def chunks(backward: bool = False, swept: str = "sequences") -> list[Knob]:
+def _pipeline(fits: str, pays: str, widens: str) -> list[Knob]:
+    """For `chunks/pipelined_sweep.py.jinja`."""
+    # It takes a while to start. A mixer's also keeps a batch's steps from running beside it.
+    starts = "(16 if stages and erases else 7) * processors * swept + (64 * sequences if stages else 0)"
+    return [
+        Knob("PIPELINES", f"{starts} <= B * T and {pays}", (True, False)),
+        Knob(
+            "PIPELINED",
+            f"not generic and dtype == bfloat16 and PRECISION is None and K == 128 and {fits} "
+            "and gluon_capability == 90 and PIPELINES and not batch_invariant",
+        ),
+        Knob("WIDENS", widens),
+    ]
+
+
+DELTA_PIPELINE = [
+    # `prepare` runs on the SMs that the sweep leaves. A mixer's, which convolves, needs more of them.
+    Knob("wanted_sms", "(3 if stages else 2) * sweeps"),
+    Knob("OVERLAPS", "wanted_sms <= processors", (True, False)),
+    *_pipeline(
+        "V == 128 and not per_channel",
+        "processors < 12 * sweeps and 8 * wanted_sms <= (9 if stages else 8) * processors",
+        "OVERLAPS and processors < 2 * wanted_sms",
+    ),
+]
+SSD_PIPELINE = _pipeline(
+    "V == 64 and not labelled",
+    "processors < 3 * sweeps and (not packed or sweeps <= 2 * processors)",
+    "False",
+)
+_NO_PIPELINE = (Knob("PIPELINED", "False"), Knob("WIDENS", "False"))
+
+
+def chunks(
+    backward: bool = False,
+    swept: str = "sequences",
+    pipeline: Sequence[Knob] = _NO_PIPELINE,
+) -> list[Knob]:
     turns = "(erases or per_channel) and " if backward else ""
     limit = "32 if B * T * HV >= 4096 * processors else 16" if backward else "16"
     registers = 128 if backward else 96
@@ -143,6 +186,7 @@ def chunks(backward: bool = False, swept: str = "sequences") -> list[Knob]:
             f"None if CHUNK < 64 else 168 if erases or l2norm else {registers}",
             (None, 96, 128, 168),
         ),
+        *pipeline,
         Knob("COLS", columns, (32, 64, 128)),
         Knob(
             "TRANSPOSED",

@@ -85,7 +85,7 @@ FAMILY = Family(
         Output("y", "B T HV V", when="returns"),
         recurrences.FINAL,
         Output("unnormed", "B T HV V", "dtype", "saving", public=False),
-        *tiling.chunks(swept=serving.SWEPT),
+        *tiling.chunks(swept=serving.SWEPT, pipeline=tiling.DELTA_PIPELINE),
         *norm.tiling("V"),
         Knob("FUSES_NORM", "True", (True, False)),
         Knob("TALL", "next_power_of_2(K)"),

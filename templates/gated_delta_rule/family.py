@@ -44,7 +44,7 @@ FAMILY = Family(
         *recurrences.SEQUENCES,
         Output("o", "B T HV V"),
         recurrences.FINAL,
-        *tiling.SWEEP,
+        *tiling.chunks(pipeline=tiling.DELTA_PIPELINE),
         tiling.DECODING,
         *tiling.STEP,
     ],

@@ -41,7 +41,7 @@ FAMILY = Family(
         Output("y", "B T HV V"),
         recurrences.FINAL,
         Output("ungated", "B T HV V", "dtype", "has_ungated", public=False),
-        *tiling.SWEEP,
+        *tiling.chunks(pipeline=tiling.SSD_PIPELINE),
         tiling.DECODING,
         *tiling.STEP,
     ],

@@ -82,7 +82,7 @@ FAMILY = Family(
         *serving.tensors("B T norm_groups width"),
         Output("y", "B T norm_groups width", when="returns"),
         recurrences.FINAL,
-        *tiling.chunks(swept=serving.SWEPT),
+        *tiling.chunks(swept=serving.SWEPT, pipeline=tiling.SSD_PIPELINE),
         *tiling.STEP,
         Knob("COPIES", "max(1, 32 * STEP_WARPS // STRIP)"),
         *serving.knobs(),

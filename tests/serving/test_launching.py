@@ -11,7 +11,7 @@ from kernfit.kernels._shared.dispatch.steering import Steering, steered
 from kernfit.kernels._shared.launch.gpu import Gpu
 from kernfit.kernels._shared.launch.launcher import allocate
 
-H100 = Gpu("sm_90", 132, 232448)
+H100 = Gpu("sm_90", 132, 232448, 90)
 KINDS = pytest.mark.parametrize("kind", PUBLISHED)
 
 

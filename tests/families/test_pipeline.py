@@ -1,0 +1,146 @@
+"""The pipelined sweep, against float64: in the model of Gluon, or on such a GPU."""
+
+import contextlib
+from itertools import accumulate
+
+import pytest
+import torch
+from conftest import DEVICE, GPU, ROOT
+from traffic import Layer, integers, serve
+
+from kernfit.harness.loading import load_package
+from kernfit.harness.running import Runner
+from kernfit.harness.sampling import mapped, relative_error, widened
+from kernfit.templates.gated_delta_rule.reference import reference
+
+PACKAGE = load_package(ROOT / "generated")
+pytestmark = pytest.mark.skipif(
+    GPU and torch.cuda.get_device_capability() != (9, 0), reason="needs sm_90"
+)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@contextlib.contextmanager
+def on_sms(count, operation="gated_delta_rule"):
+    """Some call within must be pipelined."""
+    runner, steering = Runner(PACKAGE, operation, whole=True), PACKAGE.runtime(
+        "steering"
+    )
+    gpu = PACKAGE.runtime("gpu").Gpu("sm_90", count, 232448, 90)
+    with steering.steered(steering.Steering({}, backend=runner, gpu=gpu)):
+        yield
+    names = {it.kernel.fn.__name__ for plan in runner.plans for it in plan.launches}
+    assert "pipelined_sweep" in names
+
+
+def inputs(B, T, H=1, HV=2):
+    q, k, v = (
+        torch.randn(B, T, it, 128, device=DEVICE).bfloat16() for it in (H, H, HV)
+    )
+    g, beta = torch.rand(2, B, T, HV, device=DEVICE)
+    return [q, k, v, g / -20, beta.bfloat16()]
+
+
+def rule(*tokens, **keywords):
+    return PACKAGE.function("gated_delta_rule")(*tokens, l2norm=True, **keywords)
+
+
+def truth(*tokens, **keywords):
+    wide = {name: mapped(widened, it) for name, it in keywords.items()}
+    return reference(*map(widened, tokens), l2norm=True, **wide)
+
+
+@pytest.mark.parametrize("sms", [16, 32], ids=["two groups", "one group"])
+def test_packed_sequences_keep_apart(sms):
+    """One is empty, one is NaN, and no sequence has the last tokens."""
+    lengths = [70, 0, 3, 30 * sms]
+    edges = integers([0, *accumulate(lengths)])
+    tokens = inputs(1, sum(lengths) + 5)
+    states = dict(initial_state=torch.randn(4, 2, 128, 128, device=DEVICE))
+    states |= dict(cu_seqlens=edges, output_final_state=True)
+    expected, final = truth(*tokens, **states)
+    for it in tokens[:3]:
+        it[:, 70:73] = torch.nan
+    with on_sms(sms):
+        o, state = rule(*tokens, **states)
+    clean = torch.arange(o.shape[1], device=DEVICE).add(-70).div(3).floor() != 0
+    assert relative_error(o[:, clean], expected[:, clean]) < 1e-2
+    assert relative_error(state[[0, 3]], final[[0, 3]]) < 1e-2
+    assert torch.equal(state[1], states["initial_state"][1]) and not o[:, -5:].any()
+
+
+def test_a_batch_of_rows():
+    tokens = inputs(2, 300, 2, 2)
+    with on_sms(16):
+        o, _ = rule(*tokens)
+    assert relative_error(o, truth(*tokens)[0]) < 1e-2
+
+
+@pytest.mark.parametrize("store", ["compact", "pools"])
+@pytest.mark.parametrize(
+    "kind, sizes, sms, prompt",
+    [("delta", (1, 1, 128, 128), 11, 900), ("mamba", (1, 8, 128, 64), 12, 600)],
+)
+def test_a_servers_traffic(kind, sizes, sms, prompt, store):
+    layer = Layer(kind, *sizes)
+    layer.function = PACKAGE.function(operation := layer.function.__name__)
+    with on_sms(sms, operation):
+        errors = serve(layer, store, seed=1, calls=8, rows=3, prompts=(prompt,))
+    assert max(errors.values()) < 1e-2
+
+
+def test_a_head_that_runs_in_float64_starts_from_its_own_state():
+    """Only the second sequence has nearly equal keys."""
+    layer, T = Layer("delta", 1, 1, 128, 128, log_rates=(-12, -12)), 300
+    layer.function = PACKAGE.function("gated_delta_mixer")
+    tokens, pools = layer.tokens(2 * T), layer.pools(2)
+    tokens[0][:, T:, 128:256] = layer.randn(128) + 0.003 * layer.randn(1, T, 128)
+    tokens[3] += 3
+    pools["state"].normal_()
+    batch = dict(cu_seqlens=integers([0, T, 2 * T]), slots=integers([1, 0]))
+    wide = {name: it.double() for name, it in pools.items()}
+    expected = layer.truth(tokens, **batch, **wide)
+    with on_sms(12, "gated_delta_mixer"):
+        y = layer(tokens, **batch, **pools)
+    assert relative_error(y, expected) < 1e-2
+    errors = [
+        relative_error(*it) for it in zip(pools["state"], wide["state"], strict=True)
+    ]
+    assert errors[0] < 1e-3 < errors[1] < 1e-2
+
+
+def test_the_portable_kernels_step_in():
+    steering, plans = PACKAGE.runtime("steering"), []
+    runner = Runner(PACKAGE, "gated_delta_rule", whole=True)
+
+    def refusing(plan, device):
+        plans.append([it.kernel.fn.__name__ for it in plan.launches])
+        if "pipelined_sweep" in plans[-1]:
+            raise PACKAGE.runtime("plan").DoesNotFit
+        return runner(plan, device)
+
+    tokens, gpu = inputs(1, 100), PACKAGE.runtime("gpu").Gpu("sm_90", 12, 232448, 90)
+    with steering.steered(steering.Steering({}, backend=refusing, gpu=gpu)):
+        o, _ = rule(*tokens)
+    assert len(plans) == 2 and "sweep" in plans[1] and runner.ran == "qwen3_5_prefill"
+    assert relative_error(o, truth(*tokens)[0]) < 1e-2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("B, T", [(1, 4000), (2, 2000)])
+def test_a_thousand_launches_on_a_busy_gpu_give_the_same_bits(B, T):
+    tokens, beside = inputs(B, T, 16, 32), torch.cuda.Stream()
+    square = torch.randn(2048, 2048, device=DEVICE, dtype=torch.bfloat16)
+    with on_sms(torch.cuda.get_device_properties(0).multi_processor_count):
+        first = rule(*tokens, output_final_state=True)
+    differs = torch.zeros((), dtype=torch.bool, device=DEVICE)
+    for _ in range(1000):
+        with torch.cuda.stream(beside):
+            square @ square
+        for a, b in zip(first, rule(*tokens, output_final_state=True), strict=True):
+            differs |= (a != b).any()
+    assert not differs
