@@ -12,14 +12,16 @@ from kernfit.templates._declarations.model_entries import (
     _open,
     _slices,
 )
+from kernfit.templates._shared.journal import input_ring
 
+_STEPS = {"B": 1, "T": 64, "edges": 65}
 _SERVING: Keys = {
     **dict.fromkeys(["packed", "in_place", "remembers", "pooled"], True),
     **dict.fromkeys(["offsets", "slots_dtype"], "int32"),
     **_open("has_fresh has_out batch_invariant A_dtype"),
     **_WEIGHTS,
     "index_bits": 64,  # pools are large
-    "sample": [{"B": 1, "T": 64, "edges": 65}],
+    "sample": [_STEPS],
 }
 # Pages set the rows' strides, each a multiple of 16 bytes.
 _ROWS = dict.fromkeys("past pool low_plane past_keys past_writes".split(), 8)
@@ -43,8 +45,9 @@ def both_stores(
 ) -> list[Entry]:
     """`pools` are the keys that this engine's pools add. Without a `dtype`, for any."""
     W = mixer["W"]
+    ring = input_ring(W, max_drafts=1)
     stores = {
-        f"In {engine}, on a cache": _CACHE,
+        f"In {engine}, on a cache": _CACHE | {"sample": [_STEPS | {"history": ring}]},
         f"In {engine}, on its own pools": _POOLS | {"history": W - 1} | pools,
     }
     wanted = {comment: mixer | _SERVING | it for comment, it in stores.items()}

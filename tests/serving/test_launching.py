@@ -1,5 +1,6 @@
 """Launches, compilations and graphs of the serving call."""
 
+from importlib import import_module
 from itertools import accumulate
 
 import pytest
@@ -7,6 +8,9 @@ import torch
 from traffic import PUBLISHED, Layer, integers, tensors_of
 
 from kernfit import ops
+from kernfit.kernels._samples import OPERATIONS
+from kernfit.kernels._shared.dispatch import warmup
+from kernfit.kernels._shared.dispatch.explain import call_of
 from kernfit.kernels._shared.dispatch.steering import Steering, steered
 from kernfit.kernels._shared.launch.gpu import Gpu
 from kernfit.kernels._shared.launch.launcher import allocate
@@ -74,7 +78,7 @@ def test_a_step_or_a_verify_is_one_launch_and_for_mamba_two(kind, length):
     "kind, store",
     [*((it, "cache") for it in PUBLISHED), ("delta", "pools"), ("mamba", "pools")],
 )
-def test_a_models_batches_need_at_most_24_kernels(kind, store):
+def test_a_models_batches_need_the_24_kernels_of_warmup(kind, store, monkeypatch):
     layer, kernels = Layer(kind, *PUBLISHED[kind]), set()
     states, prefills = layer.states(store, 3), [
         [],
@@ -105,7 +109,17 @@ def test_a_models_batches_need_at_most_24_kernels(kind, store):
             )
             assert variant.endswith(store)
             kernels.update(map(compilation, launches))
-    assert len(kernels) <= 24
+
+    monkeypatch.setattr(warmup, "identity", compilation)
+    first = dict(**states, **batch_of([1] * 3), **layer.options)
+    tokens, name = layer.tokens(3), layer.function.__name__
+    dispatcher, call = call_of(layer.function, *tokens, *layer.weights, **first)
+    table = import_module(f"kernfit.kernels.{name}.table")
+    chosen = next(it for it in dispatcher.variants if it.name == variant)
+    seen = [call.facts | {"batch_invariant": it} for it in (False, True)]
+    warming = warmup.Warming(table, chosen, OPERATIONS[name], H100, seen)
+    warm = {compilation(it.launches[0]) for it in warming.plans(warming.launchers[0])}
+    assert kernels <= warm and len(warm) <= 24
 
 
 def test_warmup_names_the_variants_that_it_has():

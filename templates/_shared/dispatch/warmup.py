@@ -53,6 +53,13 @@ def _rows(options: Options, most: int) -> Iterator[Values]:
         }
 
 
+def _of_one_model(starts: list[Values], varied: Options) -> Iterator[Values]:
+    """Calls with a start's dtypes and weights, at any batch and length."""
+    for start in starts:
+        yield start
+        yield from (start | it for it in _rows(varied, MOST_OF_ONE // len(starts)))
+
+
 def _of_any_model(starts: list[Values], options: Options) -> Iterator[Values]:
     """Each start's neighbours on every axis, then calls from all over."""
     for start in starts:
@@ -62,12 +69,19 @@ def _of_any_model(starts: list[Values], options: Options) -> Iterator[Values]:
 
 
 class Warming:
-    """The kernels that calls of one variant can need. It takes no tensor to plan a call."""
+    """The kernels that calls of one variant can need, or only those like the calls with
+    the facts `seen`. It takes no tensor to plan a call."""
 
     def __init__(
-        self, table: Any, variant: Variant, extras: Mapping[str, Any], gpu: Gpu
+        self,
+        table: Any,
+        variant: Variant,
+        extras: Mapping[str, Any],
+        gpu: Gpu,
+        seen: Sequence[Mapping[str, Any]] = (),
     ) -> None:
         self.signature: Signature = table.SIGNATURE
+        self.seen = seen
         self.table, self.variant, self.extras, self.gpu = table, variant, extras, gpu
         self.launchers = variant.launchers(table.__package__, gpu.architecture)
 
@@ -75,11 +89,20 @@ class Warming:
         """A plan of one launch for each distinct compilation, the likeliest first."""
         found: dict[Hashable, Plan] = {}
         options = self._options()
+        varying = [it for it in (*self.extras["varying"], "saving") if it in options]
         starts = self._starts(options)
-        for facts in self._calls(self._of_one_model(starts, options)):
+        if self.seen:
+            optional = {it.when for it in self.signature.inputs}
+            flags = self.signature.choices.keys() - optional
+            varying = [it for it in varying if it not in flags]
+            held = [it for it in options if it not in varying]
+            kinds = {tuple(map(it.get, held)): it for it in self.seen}
+            starts = [starts[0] | dict(it) for it in kinds.values()]
+        varied = {it: options[it] for it in varying}
+        for facts in self._calls(_of_one_model(starts, varied)):
             self._add(found, launch, facts)
         for facts in self._calls(_of_any_model(starts, options)):
-            if len(found) >= MOST_KERNELS:
+            if self.seen or len(found) >= MOST_KERNELS:
                 break
             self._add(found, launch, facts)
         return list(found.values())
@@ -146,21 +169,11 @@ class Warming:
             )
         return starts
 
-    def _of_one_model(self, starts: list[Values], options: Options) -> Iterator[Values]:
-        """Calls with a start's dtypes and weights, at any batch and length."""
-        varying = [it for it in (*self.extras["varying"], "saving") if it in options]
-        for start in starts:
-            yield start
-            rows = _rows(
-                {it: options[it] for it in varying}, MOST_OF_ONE // len(starts)
-            )
-            yield from (start | it for it in rows)
-
     def _calls(self, rows: Iterable[Values]) -> Iterator[Values]:
         signature, assumed = self.signature, self.variant.assumptions
         states = [it for it in signature.inputs if it.name in signature.states]
         for values in rows:
-            call = SimpleNamespace(**values, **self.extras["scalars"])
+            call = SimpleNamespace(**self.extras["scalars"] | values)
             if not all(rule(call) for _, rule in signature.rules):
                 continue
             for name, formula in signature.derived.items():
@@ -175,7 +188,7 @@ class Warming:
                     yield facts
 
     def _laid_out(self, values: Values, padding: int) -> Values:
-        """With the strides: those assumed, and open ones as multiples of `padding`."""
+        """With the strides: those assumed or seen, and others as multiples of `padding`."""
         signature, assumed = self.signature, self.variant.assumptions
         facts, reach = dict(values), 0
         for operand in (*signature.inputs, *signature.given, *signature.outputs):
@@ -184,9 +197,11 @@ class Warming:
             is_input, extent = operand in signature.inputs, 1
             for dim in reversed(operand.dims):
                 fact = f"{operand.name}_stride_{dim}"
-                stride = assumed.get(fact)
+                stride, seen = assumed.get(fact), facts.pop(fact, None)
                 if isinstance(stride, Product):
                     stride = stride.value(values)
+                elif seen is not None:
+                    stride = seen
                 elif not isinstance(stride, int):
                     n = stride.n if isinstance(stride, MultipleOf) else 1
                     n = math.lcm(n, padding) if is_input and extent > 1 else n
@@ -212,12 +227,21 @@ def _table(package: str | None, name: str) -> Any:
     return importlib.import_module(f".{name}.table", package)
 
 
+def _seen(package: str | None, name: str, variant: Variant) -> list[Mapping[str, Any]]:
+    """The facts of the variant's recent calls."""
+    forward = name.removesuffix("_backward")
+    operation = importlib.import_module(f".{forward}.op", package).OPERATION
+    found = operation.forward if name == forward else operation.backward.dispatcher
+    return [it.call.facts for it in list(found.cache.values()) if it.variant is variant]
+
+
 def warm_up(
     package: str | None,
     operations: Mapping[str, Mapping[str, Any]],
     names: Sequence[str],
     backward: bool,
     device: torch.device | str | int | None,
+    seen: bool,
 ) -> int:
     """See `ops.warmup`."""
     known = [it for it in operations if not it.endswith("_backward")]
@@ -246,11 +270,12 @@ def warm_up(
     waiting = []
     for name in filter(wanted.__contains__, operations):
         table = _table(package, name)
-        waiting += [
-            Warming(table, it, operations[name], gpu_of(device))
-            for it in table.VARIANTS
-            if it.dispatched and not it.generic and wanted[name] & {"", it.name}
-        ]
+        for it in table.VARIANTS:
+            if it.dispatched and not it.generic and wanted[name] & {"", it.name}:
+                calls = _seen(package, name, it) if seen else []
+                if calls or not seen:
+                    extras = operations[name]
+                    waiting.append(Warming(table, it, extras, gpu_of(device), calls))
     return _compile(waiting, device)
 
 
