@@ -98,6 +98,13 @@ HEADS: list[Declaration] = [
     DerivedSize("sequences", "edges - 1 if packed else B"),
     DerivedSize("pool_rows", "pool_size if pooled else sequences"),
 ]
+# Those of them that a recurrence without heads has too.
+BATCHING = [
+    it
+    for it in HEADS
+    if getattr(it, "name", "") not in "B T H HV K V precision group".split()
+    and "HV" not in getattr(it, "expression", "")
+]
 # The delta rule holds a key head's gates in one tile, and thousands take minutes to compile.
 FEW_VALUE_HEADS = Rule(
     "HV <= 256 * H",

@@ -1,0 +1,60 @@
+"""The knobs of `selective_scan`. Its tiles.py.jinja has the tiles."""
+
+from kernfit.spec import Knob, next_power_of_2
+
+
+def lanes(N: int, WANTED_OWN: int) -> int:
+    return min(16, max(1, next_power_of_2(N) // WANTED_OWN))
+
+
+def tokens(T: int, packed: bool, sequences: int, HELD: int, numbers: int) -> int:
+    return 1 if T <= (sequences if packed else 1) else min(16, max(1, HELD // numbers))
+
+
+def wanted_segments(
+    is_narrow: bool,
+    is_long: bool,
+    warps: int,
+    RESIDENT: int,
+    WAVES: int,
+    processors: int,
+) -> int:
+    """Short ones fill the GPU once. Long ones are cut finer, so that the last to end leave little idle."""
+    places = RESIDENT * processors * (WAVES if is_long else 1)
+    return min(64, places // warps) if is_narrow else 1
+
+
+def _tiling(own: str, warps: str, block: str, held: str, resident: str) -> list[Knob]:
+    return [
+        # Segments find every decay twice, so they pay only where a GPU would be far from full.
+        Knob("is_narrow", "sequences * channels < 48 * processors", (True, False)),
+        Knob("is_long", "B * T * channels >= 2 ** 17 * processors"),
+        Knob("WANTED_OWN", own, (2, 4, 8, 16)),
+        Knob("LANES", lanes),
+        Knob("OWN", "max(1, next_power_of_2(N) // LANES)"),
+        Knob("WARPS", warps, (1, 2, 4)),
+        Knob("BLOCK", f"max({block}, 32 * WARPS // LANES)", (8, 16, 32, 64)),
+        Knob("numbers", "BLOCK * OWN * LANES // (32 * WARPS)"),  # of a thread
+        Knob("HELD", held, (32, 64, 128)),  # its decays at once
+        Knob("TOKENS", tokens),
+        Knob("AHEAD", "3", (2, 3, 4)),
+        Knob("RESIDENT", resident, (8, 10, 12, 16)),  # warps on an SM
+        Knob("REGISTERS", "min(255, 256 // RESIDENT * 8)"),
+        Knob("WAVES", "4", (2, 4, 8)),
+        Knob("warps", "max(1, sequences * groups * cdiv(width, BLOCK) * WARPS)"),
+        Knob("wanted_segments", wanted_segments),
+    ]
+
+
+# Barriers cost more than they share, so a program has one warp where it can.
+FORWARD = _tiling(
+    own="16 if is_narrow and is_long and N <= 16 else 8",
+    warps="max(1, LANES // 2)",
+    block="1",
+    held="8 * WANTED_OWN",
+    resident="8 if HELD > 64 else 12",
+)
+# Each block of channels leaves partial sums as large as B and C, so none is narrow.
+GRADIENTS = _tiling(
+    own="4", warps="max(1, LANES // 4)", block="16", held="32", resident="8"
+)
