@@ -1,8 +1,9 @@
 """Whole models with random weights, as transformers runs them and after `accelerate`.
 
-python -m benchmarks.models [MODEL ...]
+python -m benchmarks.models [MODEL ...] [--liger]
 
 transformers uses fla-core, mamba-ssm and causal-conv1d if they are installed.
+With `--liger`, both sides also use Liger's kernels.
 """
 
 import statistics
@@ -75,11 +76,31 @@ def one_round(model: Any) -> dict[str, float]:
     return found | {"Training, GB": torch.cuda.max_memory_allocated() / 1e9}
 
 
-def compare(name: str) -> list[str]:
+def apply_liger(model: Any) -> None:
+    """Liger has no patch for Mamba-2, so there its norm takes the place of each block's."""
+    from liger_kernel import transformers as liger
+
+    if model.config.model_type != "mamba2":
+        liger.apply_liger_kernel_to_qwen3_5(
+            model=model, fused_linear_cross_entropy=False
+        )
+        return
+    for owner, name in [*((it, "norm") for it in model.layers), (model, "norm_f")]:
+        stock = getattr(owner, name)
+        norm = liger.LigerRMSNorm(
+            len(stock.weight), stock.variance_epsilon, in_place=False
+        )
+        norm.weight = stock.weight
+        setattr(owner, name, norm)
+
+
+def compare(name: str, liger: bool) -> list[str]:
     """The two sides take turns, as the host's speed drifts."""
     config = transformers.AutoConfig.for_model(**CONFIGS[name], vocab_size=VOCABULARY)
     with torch.device("cuda"):
         model = transformers.AutoModel.from_config(config, dtype=torch.bfloat16)
+    if liger:
+        apply_liger(model)
     rounds = [
         [one_round(change(model)) for change in (kernfit.restore, kernfit.accelerate)]
         for _ in range(ROUNDS)
@@ -96,18 +117,26 @@ def compare(name: str) -> list[str]:
     return lines
 
 
-def main(patterns: Annotated[list[str] | None, typer.Argument()] = None) -> None:
+def main(
+    patterns: Annotated[list[str] | None, typer.Argument()] = None,
+    liger: Annotated[
+        bool, typer.Option("--liger", help="Apply Liger to both sides")
+    ] = False,
+) -> None:
     names = [it for it in CONFIGS if any(part in it for part in patterns or [""])]
     if not names:
         raise SystemExit(f"error: no such model; try {', '.join(CONFIGS)}")
     if not torch.cuda.is_available():
         raise SystemExit("error: this benchmark needs a GPU, and there is none")
+    if liger and not find_spec("liger_kernel"):
+        raise SystemExit("error: --liger needs `pip install --no-deps liger-kernel`")
     torch.backends.cuda.enable_cudnn_sdp(False)  # which plans anew at each length
     installed = ", ".join(filter(find_spec, RIVALS)) or "no other kernels"
-    print(f"{torch.cuda.get_device_name()}; stock has {installed}\n")
+    both = "; both sides have Liger" * liger
+    print(f"{torch.cuda.get_device_name()}; stock has {installed}{both}\n")
     print("| Model | Measure | Stock | kernfit | Ratio |\n|---|---|--:|--:|--:|")
     for name in names:
-        print("\n".join(compare(name)), flush=True)
+        print("\n".join(compare(name, liger)), flush=True)
 
 
 if __name__ == "__main__":

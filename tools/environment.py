@@ -16,6 +16,8 @@ PYTHON = VENV / "bin" / "python"
 TORCH, TRITON = "torch==2.13.0", "triton==3.6.0"
 AMD_DRIVER = Path("/dev/kfd")
 RUN_TIME = ("numpy", "torch", "triton")
+# Needs only those, but asks for `triton` by a name that ROCm's build does not have.
+WITHOUT_DEPENDENCIES = "liger-kernel"
 
 # Prints the installed versions as pins, or fails if kernfit cannot use them.
 PROBE = """
@@ -113,7 +115,12 @@ def set_up_extra(extra: str) -> None:
     if pins is None:
         sys.exit(f"error: torch and Triton do not work in {VENV}; remove it and retry")
     (VENV / "pins.txt").write_text(f"{pins}\n")
-    install("--constraint", ".venv/pins.txt", "numpy", *requirements(extra))
+    listed = requirements(extra)
+    bare = [it for it in listed if it.startswith(WITHOUT_DEPENDENCIES)]
+    others = (it for it in listed if it not in bare)
+    install("--constraint", ".venv/pins.txt", "numpy", *others)
+    if bare:
+        install("--no-deps", *bare)
 
 
 def main(stage: str) -> None:
