@@ -3,8 +3,9 @@
 The defaults are transformers', for a file that leaves a key out.
 """
 
+import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from kernfit.errors import UserError, quoted
@@ -46,7 +47,34 @@ class ShortConv:
     bias: bool
 
 
-Layer = Delta | Mamba | ShortConv
+@dataclass(frozen=True)
+class ResidualConv:
+    widths: tuple[int, ...]  # a layer has several
+    W: int
+
+
+@dataclass(frozen=True)
+class Lightning:
+    H: int
+    K: int
+
+
+@dataclass(frozen=True)
+class Mamba1:
+    channels: int
+    N: int
+    W: int
+    conv_bias: bool
+    groups: int | None = None  # Zamba's heads
+
+
+@dataclass(frozen=True)
+class RgLru:
+    channels: int
+    W: int
+
+
+Layer = Delta | Mamba | ShortConv | ResidualConv | Lightning | Mamba1 | RgLru
 
 
 _AXES = {it.name: it for it in (*recurrences.HEADS, WIDTH) if isinstance(it, Size)}
@@ -228,7 +256,7 @@ def _falcon(keys: Keys) -> Mamba:
     )
 
 
-def _zamba(keys: Keys) -> Mamba:
+def _zamba2(keys: Keys) -> Mamba:
     groups, heads = keys.heads(("mamba_ngroups", 1), ("n_mamba_heads", 8))
     channels = keys.size("mamba_expand", 2) * keys.size("hidden_size", 2560)
     return Mamba(
@@ -241,21 +269,89 @@ def _zamba(keys: Keys) -> Mamba:
     )
 
 
-def _state_spaces(keys: Keys) -> Mamba:
+def _product(keys: Keys, *factors: tuple[str, int]) -> int:
+    """Of sizes, by names and default, as a count of channels."""
+    product = math.prod(keys.size(*it) for it in factors)
+    if product > MOST:
+        given = (f"{keys.first(*it)[0]} is {keys.size(*it)}" for it in factors)
+        raise UserError(f"{' and '.join(given)}; expected at most {MOST} channels")
+    return product
+
+
+def _mamba(keys: Keys) -> Mamba1:
+    """A stated `intermediate_size` goes before `expand`, as Falcon Mamba needs."""
+    channels = _product(keys, ("expand", 2), ("hidden_size", 768))
+    return Mamba1(
+        keys.size("intermediate_size", channels),
+        keys.size("state_size", 16, "K"),
+        keys.size("conv_kernel", 4, "W"),
+        keys.flag("use_conv_bias", True),
+    )
+
+
+def _jamba(keys: Keys, hidden: int = 4096) -> Mamba1:
+    return Mamba1(
+        _product(keys, ("mamba_expand", 2), ("hidden_size", hidden)),
+        keys.size("mamba_d_state", 16, "K"),
+        keys.size("mamba_d_conv", 4, "W"),
+        keys.flag("mamba_conv_bias", True),
+    )
+
+
+def _zamba(keys: Keys) -> Mamba1:
+    layer, heads = _jamba(keys, 3712), ("n_mamba_heads", 2)
+    if layer.channels % keys.size(*heads):
+        raise UserError(
+            f"{keys.first(*heads)[0]} is {keys.size(*heads)}; "
+            f"expected a divisor of the {layer.channels} channels"
+        )
+    return replace(layer, groups=keys.size(*heads))
+
+
+def _griffin(keys: Keys) -> RgLru:
+    channels = keys.derivable("lru_width").size("lru_width hidden_size", 2560)
+    return RgLru(channels, keys.size("conv1d_width", 4, "W"))
+
+
+def _minimax(keys: Keys) -> Lightning:
+    heads = keys.size("num_attention_heads", 32)
+    share = keys.size("hidden_size", 4096) // heads
+    return Lightning(heads, keys.derivable("head_dim").size("head_dim", share, "K"))
+
+
+def _inkling(keys: Keys) -> ResidualConv:
+    """Of the residual stream, and of the keys and values of both kinds of attention."""
+    widths = {
+        keys.size("hidden_size", 6144),
+        _product(keys, ("num_key_value_heads", 8), ("head_dim", 128)),
+        _product(keys, ("swa_num_key_value_heads", 16), ("swa_head_dim", 128)),
+    }
+    W = keys.size("sconv_kernel_size conv_kernel_size", 4, "W")
+    return ResidualConv(tuple(sorted(widths)), W)
+
+
+def _state_spaces_type(keys: Keys) -> str:
+    name, kind = keys.table("ssm_cfg").first("layer", "Mamba1")
+    if kind not in ("Mamba1", "Mamba2"):
+        raise UserError(f"{name} is {quoted(kind)}; expected 'Mamba1' or 'Mamba2'")
+    return "mamba" if kind == "Mamba1" else "mamba2"
+
+
+def _state_spaces(keys: Keys) -> Mamba | Mamba1:
     """The checkpoints of Mamba's authors, whose defaults are mamba-ssm's."""
     own = keys.table("ssm_cfg")
-    name, kind = own.first("layer", "Mamba1")
-    if kind != "Mamba2":
-        raise UserError(f"{name} is {quoted(kind)}; kernfit serves only 'Mamba2'")
     channels = own.size("expand", 2) * keys.size("d_model", 2560)
+    W, conv_bias = own.size("d_conv", 4, "W"), own.flag("conv_bias", True)
+    if _state_spaces_type(keys) == "mamba":
+        return Mamba1(channels, own.size("d_state", 16, "K"), W, conv_bias)
     P = own.size("headdim", 64, "V")
     return Mamba(
         own.size("ngroups", 1),
         own.derivable("d_ssm").size("d_ssm", channels) // P,
         own.size("d_state", 128, "K"),
         P,
-        own.size("d_conv", 4, "W"),
-        own.flag("conv_bias", True),
+        W,
+        conv_bias,
         normed=own.flag("rmsnorm", True),
         gate_first=not own.flag("norm_before_gate", False),
     )
@@ -282,19 +378,27 @@ READERS: dict[str, Callable[[Keys], Layer]] = {
     "nemotron": _nemotron,
     "granite": _granite,
     "falcon": _falcon,
-    "zamba": _zamba,
+    "zamba2": _zamba2,
     "lfm": _lfm,
     "codec": _codec,
+    "inkling": _inkling,
+    "minimax": _minimax,
+    "mamba": _mamba,
+    "jamba": _jamba,
+    "zamba": _zamba,
+    "griffin": _griffin,
 }
 
 
 def model_type(config: Mapping[str, Any]) -> str:
     """That of the language model, in a multimodal one."""
     name = Keys(config).table("text_config").values.get("model_type")
-    name = name or config.get("model_type") or "mamba2" * ("ssm_cfg" in config)
+    name = name or config.get("model_type")
+    if not name and "ssm_cfg" in config:
+        return _state_spaces_type(Keys(config))
     if not name:
         raise UserError("there is no model_type; expected a config of transformers")
-    return str(name).removesuffix("_text")
+    return str(name).removesuffix("_text").removesuffix("_mm_model")
 
 
 def read(
@@ -328,8 +432,7 @@ def read(
 
 def _has_recurrent_layer(values: Mapping[str, Any]) -> bool:
     kinds = values.get("layer_types") or values.get("layers_block_type")
-    if isinstance(kinds, list):
-        return any(
-            it in ("linear_attention", "mamba", "conv", "hybrid") for it in kinds
-        )
+    if isinstance(kinds := kinds or values.get("block_types"), list):
+        ours = "linear_attention mamba conv hybrid hybrid_sliding recurrent".split()
+        return any(it in ours for it in kinds)
     return "M" in str(values.get("hybrid_override_pattern", "M"))

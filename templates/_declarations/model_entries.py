@@ -6,7 +6,16 @@ Weights' dtypes stay open: loaders and autocast keep some of them in fp32.
 from typing import Any
 
 from kernfit.spec import DYNAMIC
-from kernfit.templates._declarations.model_configs import Delta, Layer, Mamba, ShortConv
+from kernfit.templates._declarations.model_configs import (
+    Delta,
+    Layer,
+    Lightning,
+    Mamba,
+    Mamba1,
+    ResidualConv,
+    RgLru,
+    ShortConv,
+)
 from kernfit.templates._shared.journal import SHORT, input_ring
 
 Keys = dict[str, Any]  # a dot in a key is a dot in the TOML
@@ -49,11 +58,23 @@ def _entries(layer: Layer) -> list[Entry]:
         case Mamba():
             return _mamba(layer)
         case ShortConv(D, W, bias):
-            keys = _convolution(D, W, bias, None)
-            return [
-                ("causal_conv1d", keys | _CONVOLVING, "Prefill and training"),
-                ("causal_conv1d", keys | ONE_TOKEN, "Decoding"),
-            ]
+            return _alone("causal_conv1d", _convolution(D, W, bias, None), _CONVOLVING)
+        case ResidualConv():
+            return _residual_conv(layer)
+        case Lightning():
+            return _lightning(layer)
+        case Mamba1():
+            return _mamba1(layer)
+        case RgLru():
+            return _rg_lru(layer)
+
+
+def _alone(family: str, keys: Keys, prefill: Keys) -> list[Entry]:
+    """For an operation that no mixer holds."""
+    return [
+        (family, keys | prefill, "Prefill and training"),
+        (family, keys | ONE_TOKEN, "Decoding"),
+    ]
 
 
 def _open(axes: str) -> Keys:
@@ -174,4 +195,47 @@ def _mamba(it: Mamba) -> list[Entry]:
             "Never called without a norm, but `accelerate` imports them",
         ),
         ("gated_rms_norm", {"width": inner}, ""),
+    ]
+
+
+def _residual_conv(it: ResidualConv) -> list[Entry]:
+    """The cache holds these windows in fp32."""
+    keys = _convolution(0, it.W, False, None) | {"D": list(it.widths)}
+    keys |= {"has_residual": True, "state_dtype": "float32"}
+    return _alone("causal_conv1d", keys, _CONVOLVING)
+
+
+def _lightning(it: Lightning) -> list[Entry]:
+    keys: Keys = {"H": it.H, "HV": it.H, "K": it.K, "V": it.K}
+    keys |= _slices("q k v", it.K) | {"layout.g": "per_head", "align.g": "any"}
+    norm = {"width": it.H * it.K, "activation": "sigmoid", **_open("weight_dtype")}
+    return [
+        *_alone("gated_attention", keys, _SCANNING),
+        ("gated_rms_norm", norm | {"backward": True, "index_bits": [32, 64]}, ""),
+    ]
+
+
+def _mamba1(it: Mamba1) -> list[Entry]:
+    convolution = _convolution(it.channels, it.W, it.conv_bias, "silu")
+    scan: Keys = {"channels": it.channels, "N": it.N, "groups": it.groups or 1}
+    scan |= dict.fromkeys(["projects", "dt_softplus", "has_skip", "has_z"], True)
+    scan |= _open("skip_dtype bias_dtype layout.k layout.q")
+    if it.groups:
+        scan["has_dt_bias"] = True
+    else:
+        # An adapter on `dt_proj` adds the bias itself, and a norm may widen `B` and `C`.
+        scan |= _open("has_dt_bias projection_dtype") | _slices("z", it.channels)
+        convolution |= _slices("x", it.channels)
+    return [
+        *_alone("causal_conv1d", convolution, _CONVOLVING),
+        *_alone("selective_scan", scan, _SCANNING),
+    ]
+
+
+def _rg_lru(it: RgLru) -> list[Entry]:
+    convolution = _convolution(it.channels, it.W, True, None)
+    scan = {"channels": it.channels, "N": 1, "dt_dtype": "float32"}
+    return [
+        *_alone("causal_conv1d", convolution, _CONVOLVING),
+        *_alone("selective_scan", scan, _SCANNING),
     ]

@@ -6,10 +6,13 @@ from typing import Any, NamedTuple
 
 class Architecture(NamedTuple):
     layer: str  # the class of its recurrent layers
-    model: str | None  # the class that holds them, if that takes a batch of tokens
-    form: str  # the module here, and its function, that does what those layers do
+    models: str  # the classes that hold them and take a batch of tokens
+    form: str  # the module here, and maybe its function, that does what those layers do
     keys: str  # how its `config.json` names their sizes
     defaults: Mapping[str, Any] = {}  # where they are not the usual ones of those keys
+    drops: Mapping[str, str] = (
+        {}
+    )  # the classes that keep their keywords from these children
 
 
 def _like_qwen(prefix: str, model: str, **defaults: Any) -> Architecture:
@@ -20,6 +23,12 @@ def _like_qwen(prefix: str, model: str, **defaults: Any) -> Architecture:
 def _like_lfm(prefix: str, **defaults: Any) -> Architecture:
     layer, model = f"{prefix}ShortConv", f"{prefix}Model"
     return Architecture(layer, model, "short_conv.lfm2", "lfm", defaults)
+
+
+def _like_mamba(prefix: str, form: str) -> Architecture:
+    drops = {"ForCausalLM": "backbone", "Model": "layers", "Block": "mixer"}
+    drops = {prefix + name: it for name, it in drops.items()}
+    return Architecture(f"{prefix}Mixer", f"{prefix}Model", form, "mamba", {}, drops)
 
 
 # By `model_type`.
@@ -55,7 +64,7 @@ ARCHITECTURES = {
         "GraniteMoeHybridMambaLayer", "GraniteMoeHybridModel", "mamba.mamba2", "granite"
     ),
     "bamba": Architecture("BambaMixer", "BambaModel", "mamba.mamba2", "granite"),
-    "zamba2": Architecture("Zamba2MambaMixer", "Zamba2Model", "mamba.mamba2", "zamba"),
+    "zamba2": Architecture("Zamba2MambaMixer", "Zamba2Model", "mamba.mamba2", "zamba2"),
     "falcon_h1": Architecture(
         "FalconH1Mixer", "FalconH1Model", "mamba.falcon", "falcon"
     ),
@@ -64,10 +73,31 @@ ARCHITECTURES = {
     "lfm3": _like_lfm("Lfm3", hidden_size=2048, conv_L_cache=7),
     "liquid_codec": Architecture(
         "LiquidCodecShortConv",
-        None,
+        "",
         "short_conv.lfm2",
         "codec",
         {"hidden_size": 512, "conv_L_cache": 7},
+    ),
+    "inkling": Architecture(
+        *("InklingShortConvolution", "InklingTextModel InklingModel"),
+        *("short_conv.inkling", "inkling"),
+        drops={
+            "InklingAttention": "k_sconv v_sconv",
+            "InklingDecoderLayer": "attn_sconv mlp_sconv",
+        },
+    ),
+    "minimax": Architecture(
+        "MiniMaxLightningAttention", "MiniMaxModel", "lightning", "minimax"
+    ),
+    "mamba": _like_mamba("Mamba", "mamba1.mamba"),
+    "falcon_mamba": _like_mamba("FalconMamba", "mamba1.normed"),
+    "jamba": Architecture(
+        *("JambaMambaMixer", "JambaModel", "mamba1.normed", "jamba"),
+        drops={"JambaMambaDecoderLayer": "mamba"},
+    ),
+    "zamba": Architecture("ZambaMambaMixer", "ZambaModel", "mamba1.zamba", "zamba"),
+    "recurrent_gemma": Architecture(
+        "RecurrentGemmaRecurrentBlock", "RecurrentGemmaModel", "rg_lru", "griffin"
     ),
 }
 
@@ -75,13 +105,6 @@ ARCHITECTURES = {
 UNSERVED = {
     "RwkvSelfAttention": "RWKV's recurrence",
     "xLSTMLayer": "xLSTM's recurrence",
-    "RecurrentGemmaRecurrentBlock": "the RG-LRU",
-    "MiniMaxLightningAttention": "lightning attention on a cache of its own",
-    "InklingShortConvolution": "Inkling's convolutions",
-    "MambaMixer": "Mamba-1's scan",
-    "FalconMambaMixer": "Mamba-1's scan",
-    "JambaMambaMixer": "Mamba-1's scan",
-    "ZambaMambaMixer": "Mamba-1's scan",
     "Qwen4MoeTextPLELayer": "a dilated convolution",
     "Qwen4ExpTextPLELayer": "a dilated convolution",
 }

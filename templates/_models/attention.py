@@ -17,12 +17,23 @@ _BY_A_MASK = {"full_attention", "sliding_attention", "linear_attention"}
 _INDEXED = "indexed_attention"  # which pools its keys in groups, and picks among those
 
 
+def text_config(model: Any) -> Any:
+    return getattr(model.config, "text_config", model.config)
+
+
 def _kinds(config: Any) -> Any:
     return getattr(config, "layer_types", None) or ()
 
 
-def why_unpackable(config: Any, rows: int) -> str | None:
+def why_unpackable(config: Any, rows: int, length: int) -> str | None:
     """Why this model's attention could not keep packed sequences apart, if it could not."""
+    if config.model_type == "minimax" and config.sliding_window is not None:
+        return "the batch is packed; MiniMax's sliding_window needs a row for each sequence"
+    if (floor := getattr(config, "log_scaling_n_floor", None)) and length > floor:
+        return (
+            f"the batch is packed in rows of over {floor} tokens, past which this model's "
+            "attention is scaled by the column; expected at most log_scaling_n_floor"
+        )
     for kind in _kinds(config):
         if kind == _INDEXED and hasattr(masks, "create_compression_mask"):
             if rows > 1:
@@ -43,7 +54,7 @@ def kept_apart(
     places = bounds.places
     places = torch.arange(rows * length, device=x.device) if places is None else places
     labels = torch.searchsorted(bounds.offsets, places, right=True).view(rows, length)
-    config, makers = model.config, masks.ALL_MASK_ATTENTION_FUNCTIONS
+    config, makers = text_config(model), masks.ALL_MASK_ATTENTION_FUNCTIONS
     if _INDEXED in _kinds(config):
         offsets = bounds.offsets if bounds.real is None else _runs(labels, bounds.real)
         groups = masks.create_compression_mask(config, x, None, cu_seq_lens_q=offsets)
@@ -69,16 +80,15 @@ def kept_apart(
         device=x.device,
     )
     made = {"full_attention": make(kv_length=columns, mask_function=allowed)}
-    if "sliding_attention" in _kinds(config):
+    if sliding := [i for i, kind in enumerate(_kinds(config)) if "sliding" in kind]:
         # The window counts real tokens, as it would in the sequence alone.
         counts = pad(places.view(rows, length), (0, columns - length))
 
         def is_near(b: Tensor, h: Tensor, query: Tensor, key: Tensor) -> Any:
             return (counts[b, query] - counts[b, key]).abs() < config.sliding_window
 
-        sliding = _kinds(config).index("sliding_attention")
         made["sliding_attention"] = make(
-            kv_length=cache.get_mask_sizes(length, sliding)[0] if layers else length,
+            kv_length=cache.get_mask_sizes(length, sliding[0])[0] if layers else length,
             mask_function=masks.and_masks(allowed, is_near),
         )
     return _with_masks(bounds, **made)

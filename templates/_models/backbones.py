@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers import DynamicLayer
 
-from .attention import kept_apart, why_unpackable
+from .attention import kept_apart, text_config, why_unpackable
 from .bounds import KEYWORD, can_wait, require
 from .caches import bounds_with, given_cache, was_reset
 from .known import RANKS
@@ -31,12 +31,15 @@ def methods(stock: Any) -> dict[str, Any]:
 
 
 def attends(stock: type) -> bool:
-    return not any(it.__name__ == "Mamba2Model" for it in stock.__mro__)
+    pure = "MambaModel", "FalconMambaModel", "Mamba2Model"
+    return not any(it.__name__ in pure for it in stock.__mro__)
 
 
 def _prepared(
     has_attention: bool, model: Any, x: Tensor, keywords: dict[str, Any]
 ) -> dict[str, Any]:
+    if KEYWORD in keywords:  # from a multimodal model around this one
+        return keywords
     cache, mask = given_cache(keywords), keywords.get("attention_mask")
     layers = getattr(cache, "layers", [])
     parts = [it for it in layers if hasattr(it, "has_previous_state")]
@@ -51,8 +54,9 @@ def _prepared(
     padding, packing = _padding(mask), keywords
     if isinstance(mask, Tensor) and mask.ndim == 4:
         padding, packing = _read_mask(mask, x, cache, keywords)
-    unpackable = why_unpackable(model.config, len(x)) if x.shape[1] > 1 else None
-    if getattr(model.config, "ple_layer_ids", None):
+    config = text_config(model)
+    unpackable = why_unpackable(config, *x.shape[:2]) if x.shape[1] > 1 else None
+    if getattr(config, "ple_layer_ids", None):
         unpackable = N_GRAMS.format("is packed", "a row for each sequence")
         _refuse_gaps(x, padding)
     bounds = bounds_with(parts, x, padding, packing, unpackable)

@@ -57,11 +57,16 @@ class Memory:
     A cache has one state for each row, so it cannot go on after a packed batch.
     """
 
-    def __init__(self, cache: Any, index: int, x: Tensor, bounds: Bounds) -> None:
-        self.cache, self.index, self.bounds = cache, index, bounds
-        self.layer = layer = cache.layers[index]
+    window_dtype: torch.dtype | None = None  # where it is not the input's
+
+    def __init__(self, cache: Any, owner: Any, x: Tensor, bounds: Bounds) -> None:
+        self.cache, self.index, self.bounds = cache, owner.layer_idx, bounds
+        self.layer = layer = cache.layers[self.index]
+        self.slot: int = owner.__dict__.get(
+            "conv_idx", 0
+        )  # Inkling has four to a layer
         self.rows, self.length, _ = x.shape
-        self.started: bool = layer.has_previous_state[0]
+        self.started: bool = layer.has_previous_state[self.slot]
         self.records: bool = layer.record_past
         self.in_place = not (
             torch.is_grad_enabled() or self.records or bounds.packed is None
@@ -88,14 +93,14 @@ class Memory:
 
     def forgo(self) -> None:
         """For a packed batch. The cache counts as used, until `reset` clears that."""
-        self.layer.has_previous_state[0] = True
+        self.layer.has_previous_state[self.slot] = True
 
     def window(self, x: Tensor, width: int) -> Tensor:
         """The convolution's state, for a kernel to move past `x`, `[B, T, D]`."""
         if not self.started:
             self.append(x.new_empty(self.rows, 0, x.shape[2]), width)
         self._count(self.length)
-        return self.layer.conv_states[0]
+        return self.layer.conv_states[self.slot]
 
     def state(self, like: Tensor, shape: Callable[[], Sequence[int]]) -> Tensor:
         """The recurrence's state, for a kernel to change."""
@@ -107,7 +112,7 @@ class Memory:
         """A copy of the last `width` inputs before `x`, which takes their place."""
         before = None
         if self.started:
-            held = self.layer.conv_states[0]
+            held = self.layer.conv_states[self.slot]
             before = torch.nn.functional.pad(held, (width - held.shape[-1], 0))
         if self.bounds.offsets is None:
             self.append(x, width)
@@ -143,11 +148,14 @@ class Memory:
 
     def append(self, x: Tensor, width: int) -> None:
         """To the convolution's state."""
-        self.cache.update_conv_state(x.mT, self.index, conv_kernel_size=width)
+        x = x.mT if self.window_dtype is None else x.mT.to(self.window_dtype)
+        self.cache.update_conv_state(
+            x, self.index, state_idx=self.slot, conv_kernel_size=width
+        )
 
     def _count(self, tokens: int) -> None:
         counter = getattr(self.layer, "cumulative_length_linear", None)
-        if counter is not None:
+        if counter is not None and self.slot == 0:
             counter.add_(tokens)
 
 

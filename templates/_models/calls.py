@@ -32,43 +32,55 @@ def forward_of(stock: Any, mix: Mix) -> Any:
         attention_mask: Tensor | None = None,
         **kwargs: Any,
     ) -> Tensor:
-        x, bounds = hidden_states, kwargs.get(KEYWORD)
         cache = given_cache(kwargs) if cache is None else cache
-        if bounds is None:  # the layer is called by itself
-            if RANKS in self.__dict__:
-                raise ValueError(
-                    "a layer with a process_group is called without its model's "
-                    "keywords; expected a call of the model"
-                )
-            parts = [] if cache is None else [cache.layers[self.layer_idx]]
-            bounds = bounds_with(parts, x, attention_mask, kwargs)
-        memory = None if cache is None else Memory(cache, self.layer_idx, x, bounds)
-        if memory is not None and (bounds.packed or bounds.group is not None):
-            memory.forgo()
-            memory = None
-        if x.is_cuda or INTERPRETED and x.is_cpu:
-            return mix(self, Call(self, x, bounds, memory))
-        if bounds.group is not None:
-            raise ValueError(
-                f"a layer's input is on {x.device}; process_group needs a GPU"
-            )
-        if bounds.offsets is None or memory and len(bounds.offsets) == len(x) + 1:
-            return stock.forward(self, x, cache, attention_mask)
-        if memory is not None:
-            memory.forgo()
-        return _one_by_one(stock, self, x, bounds)
+        mask = kwargs.get("conv_mask", attention_mask)
+        plain = functools.partial(stock.forward, self)
+        return served(self, mix, plain, hidden_states, cache, mask, kwargs)
 
     return forward
 
 
-def _one_by_one(stock: Any, layer: Any, x: Tensor, bounds: Bounds) -> Tensor:
+def served(
+    layer: Any,
+    mix: Mix | None,
+    stock: Callable[..., Tensor],
+    x: Tensor,
+    cache: Any,
+    mask: Tensor | None,
+    keywords: dict[str, Any],
+) -> Tensor:
+    """By `mix` if there is one and kernels can run, else by `stock(x[, cache, mask])`."""
+    if (bounds := keywords.get(KEYWORD)) is None:  # the layer is called by itself
+        if RANKS in layer.__dict__:
+            raise ValueError(
+                "a layer with a process_group is called without its model's "
+                "keywords; expected a call of the model"
+            )
+        parts = [] if cache is None else [cache.layers[layer.layer_idx]]
+        bounds = bounds_with(parts, x, mask, keywords)
+    memory = None if cache is None else Memory(cache, layer, x, bounds)
+    if memory is not None and (bounds.packed or bounds.group is not None):
+        memory.forgo()
+        memory = None
+    if mix is not None and (x.is_cuda or INTERPRETED and x.is_cpu):
+        return mix(layer, Call(layer, x, bounds, memory))
+    if bounds.group is not None:
+        raise ValueError(f"a layer's input is on {x.device}; process_group needs a GPU")
+    if bounds.offsets is None or memory and len(bounds.offsets) == len(x) + 1:
+        return stock(x, cache, mask)
+    if memory is not None:
+        memory.forgo()
+    return _one_by_one(stock, x, bounds)
+
+
+def _one_by_one(stock: Callable[..., Tensor], x: Tensor, bounds: Bounds) -> Tensor:
     """The stock layer, on each sequence alone."""
     assert bounds.offsets is not None
     row = pack(bounds, x)
     y = torch.zeros_like(row)
     for start, stop in pairwise(bounds.offsets.tolist()):
         if start < stop:
-            y[:, start:stop] = stock.forward(layer, row[:, start:stop])
+            y[:, start:stop] = stock(row[:, start:stop])
     return unpack(bounds, y, len(x))
 
 
@@ -83,7 +95,7 @@ class Call:
         self, layer: Any, x: Tensor, bounds: Bounds, memory: Memory | None
     ) -> None:
         self.bounds, self.memory, self.rows = bounds, memory, x.shape[0]
-        self.width: int = layer.conv_kernel_size
+        self.width: int = getattr(layer, "conv_kernel_size", 1)
         offsets = bounds.offsets
         self.keywords: dict[str, Any] = (
             {} if offsets is None else {"cu_seqlens": offsets}
@@ -143,8 +155,10 @@ class Call:
         memory.keep([turned(final, v_first).contiguous()])
         return y
 
-    def convolve(self, module: Any, x: Tensor, activation: str | None) -> Tensor:
-        """What the `Conv1d` makes of `x`, continuing the cache."""
+    def convolve(
+        self, module: Any, x: Tensor, activation: str | None, adds: bool = False
+    ) -> Tensor:
+        """What the `Conv1d` makes of `x`, continuing the cache. It `adds` `x` to that."""
         memory, readable = self.memory, is_plain(module, offloaded=True)
         window = before = None
         if memory is not None and memory.in_place and readable:
@@ -158,11 +172,13 @@ class Call:
                     "rank's segment; expected none with process_group"
                 )
             y = convolved_by(module, x, before, self.bounds, self.width - 1)
-            return self._masked(torch.nn.functional.silu(y) if activation else y)
+            y = torch.nn.functional.silu(y) if activation else y
+            return self._masked(y + x if adds else y)
         y, _ = causal_conv1d(
             x,
             *taps(module),
             activation=activation,
+            residual=x if adds else None,
             initial_state=before,
             state=window,
             **self.keywords,

@@ -20,6 +20,9 @@ from .known_code import is_known
 
 Backbones = dict[nn.Module, nn.Module]  # the model that each module is in
 Left = dict[nn.Module, "NotUnderstood"]
+Replace = Callable[
+    [list[Any], list[nn.Module]], Left
+]  # layers, among a model's modules
 
 
 class NotUnderstood(Exception):
@@ -31,18 +34,15 @@ class NewCode(NotUnderstood):
 
 
 def sorted_out(
-    modules: list[nn.Module], backbones: Backbones, accelerated: Callable[[type], type]
+    modules: list[nn.Module], backbones: Backbones, replace: Replace
 ) -> tuple[list[Any], Left]:
     """The recurrent layers that can be served, and why each other cannot."""
     layers, left, probed = [], {}, functools.cache(_probed)
     for it in modules:
         if _is_recurrent(it, stock_of(it)):
             try:
-                _check(
-                    it,
-                    stock_of(it),
-                    functools.partial(probed, accelerated, backbones.get(it)),
-                )
+                probe = functools.partial(probed, replace, backbones.get(it))
+                _check(it, stock_of(it), probe)
                 layers.append(it)
             except NotUnderstood as reason:
                 left[it] = reason
@@ -57,7 +57,7 @@ def require_all(
     left = dict(left)
     for it in layers:
         model = backbones.get(it)
-        known = known_base(type(model), BACKBONES)
+        known = None if model is None else known_base(stock_of(model), BACKBONES)
         if model is None or known is None or BACKBONES[path_of(known)] != "backbones":
             left[it] = NotUnderstood("it is in no known model of transformers")
         elif is_patched(model, stock_of(model), known):
@@ -121,17 +121,23 @@ def _check(layer: nn.Module, stock: type, probed: Callable[[type], str | None]) 
         raise NotUnderstood(reason)
 
 
-def _probed(
-    accelerated: Callable[[type], type], backbone: Any, known: type
-) -> str | None:
+def _probed(replace: Replace, backbone: Any, known: type) -> str | None:
     """Why these layers of this model fail the probe, if they do."""
     if backbone is None:
         return "it is in no model that the probe can build"
     try:
-        model, probe = known_base(type(backbone), BACKBONES), module_named("probe")
-        return probe.disagreement(model, backbone.config, known, accelerated(known))
+        model, probe = known_base(stock_of(backbone), BACKBONES), module_named("probe")
+        return probe.disagreement(model, backbone.config, known, replace)
     except Exception as problem:  # unknown code can fail in any way
         return f"the probe raised {type(problem).__name__}: {problem}"
+
+
+def _bare(forward: Any) -> Any:
+    """transformers wraps a decoder layer's anew for each subclass, such as FSDP's."""
+    name = getattr(getattr(forward, "__code__", None), "co_name", None)
+    return (
+        _bare(forward.__wrapped__) if name == "forward_with_checkpointing" else forward
+    )
 
 
 def is_patched(layer: nn.Module, stock: Any, known: Any) -> bool:
@@ -143,7 +149,7 @@ def is_patched(layer: nn.Module, stock: Any, known: Any) -> bool:
     scope = getattr(inspect.unwrap(stock.forward), "__globals__", {})
     own = vars(layer).get("_old_forward", layer.forward)
     return (
-        stock.forward is not known.forward
+        _bare(stock.forward) is not _bare(known.forward)
         or scope.get("__name__") != owner.__module__
         or getattr(own, "__func__", None) is not type(layer).forward
     )

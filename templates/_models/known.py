@@ -13,9 +13,9 @@ FLA_RELEASE = (0, 6)
 
 _MODELING = "transformers.models.{0}.modeling_{0}.{1}"
 BACKBONES = {
-    _MODELING.format(name, it.model): "backbones"
+    _MODELING.format(name, model): "backbones"
     for name, it in ARCHITECTURES.items()
-    if it.model
+    for model in it.models.split()
 } | {"fla.models.modeling_utils.FLAModel": "fla_backbones"}
 # A module here, an architecture's form, or a user's function.
 LAYERS: dict[str, str | Callable[..., Any]] = {
@@ -33,11 +33,15 @@ LAYERS |= {
 }
 MODULES = {str(it).partition(".")[0] for it in (BACKBONES | LAYERS).values()}
 
-# These do not pass a packed batch's bounds on to this child, up to this release.
-DROPS_BOUNDS = {
+# These do not pass a packed batch's bounds on to these children, up to this release if any.
+DROPS_BOUNDS: dict[str, tuple[str, tuple[int, int] | None]] = {
     _MODELING.format("mamba2", "Mamba2ForCausalLM"): ("backbone", (5, 24)),
     _MODELING.format("lfm2", "Lfm2DecoderLayer"): ("conv", (5, 21)),
     _MODELING.format("lfm2_moe", "Lfm2MoeDecoderLayer"): ("conv", (5, 21)),
+} | {
+    _MODELING.format(name, cls): (children, None)
+    for name, it in ARCHITECTURES.items()
+    for cls, children in it.drops.items()
 }
 
 

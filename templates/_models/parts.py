@@ -15,7 +15,7 @@ LIBRARIES = ("transformers.", "torch.nn.modules.", "fla.")
 def is_plain(module: Any, offloaded: bool = False) -> bool:
     """Whether reading its weights is as good as calling it: nothing wraps or offloads it.
 
-    It may be `offloaded` where `taps` fetches them.
+    It may be `offloaded` where `weights_of` fetches them.
 
     DeepSpeed's hooks only gather weights, and ZeRO-3 also gathers one that is read outside
     its module's call, for the module that reads it and for that one's backward pass.
@@ -34,15 +34,21 @@ def _gathers(hook: Any) -> bool:
     return str(getattr(hook, "__module__", "")).startswith("deepspeed.")
 
 
+def weights_of(module: Any, *names: str) -> list[Any]:
+    """Fetched, if they are offloaded."""
+    hook = module.__dict__.get("_hf_hook")
+    if hook is not None:
+        hook.pre_forward(module)
+    found = [getattr(module, it) for it in names]
+    if hook is not None:
+        hook.post_forward(module, ())
+    return found
+
+
 def taps(convolution: Any) -> tuple[Tensor, Tensor | None]:
-    """A `Conv1d`'s weight as `[D, W]`, and its bias, fetched if they are offloaded."""
-    hook = convolution.__dict__.get("_hf_hook")
-    if hook is not None:
-        hook.pre_forward(convolution)
-    weight, bias = convolution.weight.squeeze(1), convolution.bias
-    if hook is not None:
-        hook.post_forward(convolution, ())
-    return weight, bias
+    """A `Conv1d`'s weight as `[D, W]`, and its bias."""
+    weight, bias = weights_of(convolution, "weight", "bias")
+    return weight.squeeze(1), bias
 
 
 def convolved_by(

@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from .bounds import KEYWORD
 from .known import STOCK
@@ -34,26 +34,30 @@ def by_keyword(
 
 
 class _PassingBounds:
-    """Stands for `module` in one call of its `forward`, and gives `child` the bounds."""
+    """Stands for `module` in one call of its `forward`, and gives `children` the bounds."""
 
-    def __init__(self, module: Any, child: str, bounds: Keywords) -> None:
-        self._module, self._child, self._bounds = module, child, bounds
+    forward = None  # by which transformers sees that a call is checkpointed already
+
+    def __init__(self, module: Any, children: list[str], bounds: Keywords) -> None:
+        self._module, self._children, self._bounds = module, children, bounds
 
     def __getattr__(self, name: str) -> Any:
         found = getattr(self._module, name)
-        if name == self._child and hasattr(type(found), STOCK):
+        if name in self._children and isinstance(found, nn.ModuleList):
+            return [functools.partial(it, **self._bounds) for it in found]
+        if name in self._children and hasattr(type(found), STOCK):
             return functools.partial(found, **self._bounds)
         return found
 
 
-def passing_bounds(stock: Any, child: str) -> dict[str, Any]:
-    """A `forward` that passes the bounds to `child`, for a module whose own drops them."""
+def passing_bounds(stock: Any, children: list[str]) -> dict[str, Any]:
+    """A `forward` that passes the bounds to `children`, for a module whose own drops them."""
 
     @functools.wraps(stock.forward)
     def forward(self: Any, *arguments: Any, **keywords: Any) -> Any:
         names = (KEYWORD,) if KEYWORD in keywords else PACKING
         bounds = {it: keywords[it] for it in names if keywords.get(it) is not None}
-        module = _PassingBounds(self, child, bounds) if bounds else self
+        module = _PassingBounds(self, children, bounds) if bounds else self
         return stock.forward(module, *arguments, **keywords)
 
     return {"forward": forward}

@@ -15,6 +15,7 @@ from torch import nn
 
 from .._shared.supported import release
 from .choosing import (
+    Left,
     NewCode,
     NotUnderstood,
     counted,
@@ -55,15 +56,26 @@ def accelerate(model: Model, *, process_group: Any = None) -> Model:
     With `process_group`, its ranks hold each row's segments in order.
     """
     modules, name = _layers(_model_in(model)), type(model).__name__
-    backbones = {
-        layer: it
-        for it in modules
-        if known_base(type(it), BACKBONES)
-        for layer in it.modules()
-    }
-    layers, left = sorted_out(modules, backbones, _accelerated)
+    models = [it for it in modules if known_base(type(it), BACKBONES)]
+    backbones = {layer: it for it in models for layer in it.modules()}
+    layers, left = sorted_out(modules, backbones, _replace)
     if process_group is not None:
         require_all(process_group, layers, left, backbones)
+    left |= _replace(layers, modules)
+    alone = f"; left alone {reasons(left)}" * bool(left)
+    if not (layers or any(isinstance(it, NewCode) for it in left.values())):
+        raise ValueError(f"{name} has no layer that kernfit can accelerate{alone}")
+    for it in {*layers, *models}:
+        _set_ranks(it, process_group)
+    replaced = counted(type(it).__name__ for it in layers) or "nothing"
+    level = logging.WARNING if left else logging.INFO
+    _log.log(level, "%s: accelerated %s%s", name, replaced, alone)
+    return model
+
+
+def _replace(layers: list[Any], modules: list[nn.Module]) -> Left:
+    """These layers, and those of the modules that surround them. Returns those that stay."""
+    left: Left = {}
     for it in layers:
         _become(it, _accelerated(stock_of(it)))
     for it in filter(_surrounds, modules if layers else []):
@@ -71,15 +83,11 @@ def accelerate(model: Model, *, process_group: Any = None) -> Model:
             left[it] = NotUnderstood(_BOUNDS_DROPPED)
         else:
             _become(it, _accelerated(stock_of(it)))
-    alone = f"; left alone {reasons(left)}" * bool(left)
-    if not (layers or any(isinstance(it, NewCode) for it in left.values())):
-        raise ValueError(f"{name} has no layer that kernfit can accelerate{alone}")
-    for it in {*layers, *backbones.values()}:
-        _set_ranks(it, process_group)
-    replaced = counted(type(it).__name__ for it in layers) or "nothing"
-    level = logging.WARNING if left else logging.INFO
-    _log.log(level, "%s: accelerated %s%s", name, replaced, alone)
-    return model
+        blocks = getattr(it, "layers", None)
+        for index, block in enumerate(blocks if type(blocks) is nn.ModuleList else ()):
+            for layer in set(layers).intersection(block.modules()):
+                vars(layer).setdefault("layer_idx", index)  # RecurrentGemma's have none
+    return left
 
 
 def _set_ranks(module: nn.Module, group: Any) -> None:
@@ -123,7 +131,7 @@ def _surrounds(module: nn.Module) -> bool:
     if path_of(known) in BACKBONES:
         return any(hasattr(type(it), STOCK) for it in module.modules())
     _, last = DROPS_BOUNDS[path_of(known)]
-    return release(sys.modules["transformers"].__version__) <= last
+    return last is None or release(sys.modules["transformers"].__version__) <= last
 
 
 def _accelerated(stock: type) -> type:
@@ -136,12 +144,12 @@ def _accelerated(stock: type) -> type:
 @functools.cache
 def _subclass(stock: type, known: type, form: Any) -> type:
     path = path_of(known)
+    methods = {} if form is None else _methods(known, form)
     if path in DROPS_BOUNDS:
-        methods = passing_bounds(stock, DROPS_BOUNDS[path][0])
-    elif path in BACKBONES:
-        methods = module_named(BACKBONES[path]).methods(stock)
-    else:
-        methods = _methods(known, form)
+        methods = passing_bounds(stock, DROPS_BOUNDS[path][0].split())
+    if path in BACKBONES:
+        inner = type(stock.__name__, (stock,), methods) if methods else stock
+        methods = module_named(BACKBONES[path]).methods(inner)
     members = {STOCK: stock, "__module__": stock.__module__, "__reduce_ex__": _reduce}
     return type(stock.__name__, (stock,), members | methods)
 

@@ -62,9 +62,28 @@ def models():
         alike = kernfit.accelerate(fast)(ids[:1, :2]).logits
         assert_near(alike, slow(ids[:1, :2]).logits)
 
+    unfused_models()
     slow.backbone.layers[0].mixer.activation = "gelu"
     with pytest.raises(ValueError, match="process_group needs every recurrent layer"):
         kernfit.accelerate(slow, process_group=group)
+
+
+def unfused_models():
+    """Only as far as the first recurrent layer, as attention is the trainer's."""
+    from tiny_models import assert_near, pair, recurrent_layer, tokens
+
+    ids, group = tokens(1, 6), dist.group.WORLD
+    for name in ("minimax", "inkling", "mamba"):
+        fast, seen = pair(name)[1], []
+        recurrent_layer(fast).register_forward_hook(
+            lambda _, __, y, seen=seen: seen.append(y[0] if type(y) is tuple else y)
+        )
+        fast(ids)
+        kernfit.accelerate(fast, process_group=group)(segment(ids))
+        assert_near(seen[1], segment(seen[0]))
+    fast = kernfit.accelerate(pair("recurrent_gemma")[0], process_group=group)
+    with pytest.raises(ValueError, match="the RG-LRU has a process_group"):
+        fast(segment(ids))
 
 
 @pytest.mark.parametrize("what", [mixers, models])

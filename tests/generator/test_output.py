@@ -107,6 +107,7 @@ def test_output_imports_only_torch_triton_and_itself():
         if path.parent.name == "_models" and path.stem in (
             "attention",
             "backbones",
+            "cache_layers",
             "probe",
         ):
             allowed.add("transformers")  # these are imported only for its models

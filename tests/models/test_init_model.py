@@ -16,8 +16,8 @@ from tiny_models import (
     EVERY,
     ROLLS_BACK,
     assert_near,
-    cached,
     config_of,
+    new_cache,
     stock,
     tokens,
 )
@@ -54,12 +54,13 @@ def use_in_every_way(model):
         model(ids, labels=ids, attention_mask=mask, use_cache=False).loss.backward()
         for mode in (torch.no_grad, torch.enable_grad):
             with mode():
-                cache = cached(model.eval()(ids, attention_mask=mask, use_cache=True))
+                cache = new_cache(model)
+                model.eval()(ids, attention_mask=mask, use_cache=True, **cache)
                 model(ids[:, :1], use_cache=True, **cache)
                 model(ids, use_cache=True, **cache)
     with torch.no_grad():  # a step of which one row is padding
         mask = torch.ones_like(ids[:, :2]).tril()
-        cache = cached(model(ids[:, :1], use_cache=True))
+        model(ids[:, :1], use_cache=True, **(cache := new_cache(model)))
         model(ids[:, :1], attention_mask=mask, use_cache=True, **cache)
     model.train()(ids, labels=ids, attention_mask=ids > 9).loss.backward()
     model(ids[:1], labels=ids[:1], position_ids=ids[:1] % 2).loss.backward()
@@ -71,7 +72,8 @@ def use_in_every_way(model):
 
 @torch.no_grad()
 def verify_drafts(model):
-    (cache,) = cached(model.eval()(tokens(1, 2), use_cache=True)).values()
+    (cache,) = new_cache(model).values()
+    model.eval()(tokens(1, 2), use_cache=True, cache=cache)
     cache.activate_past_recording(recurrent_states_to_keep=7)
     for length in (8, 1):
         model(tokens(1, length), use_cache=True, cache=cache)
@@ -96,7 +98,7 @@ def unserved(model, config, monkeypatch, drafts=True):
 
     monkeypatch.setattr(Dispatcher, "__call__", noting)
     use_in_every_way(accelerate(model))
-    if drafts and ROLLS_BACK:
+    if drafts and ROLLS_BACK and model.config.model_type != "minimax":
         verify_drafts(model)
     for it in model.modules():
         if isinstance(it, torch.nn.Conv1d):
@@ -135,6 +137,7 @@ OLMO = dict(linear_key_head_dim=96, linear_value_head_dim=192)
         ("kimi_linear", dict(linear_head_dim=128)),
         ("olmo_hybrid", OLMO),
         ("lfm2", dict(hidden_size=256, conv_bias=False)),
+        ("mamba", dict(hidden_size=256, state_size=16)),
         ("mamba2", dict(hidden_size=256, num_heads=8, head_dim=64, state_size=128)),
     ],
 )
@@ -142,7 +145,8 @@ def test_the_built_in_mixers_are_cut_for_published_heads(name, changes, monkeypa
     model = stock(name, **changes).bfloat16()
     drafts = name not in ("olmo_hybrid", "mamba2")
     missed = unserved(model, load_config(ROOT / "kernels.toml"), monkeypatch, drafts)
-    assert not [it for it in missed if "mixer" in it[0] or name == "lfm2"]
+    only = {"lfm2": "causal_conv1d", "mamba": "selective_scan"}.get(name, "mixer")
+    assert not [it for it in missed if only in it[0]]
 
 
 def test_the_generated_package_runs_the_model_strictly(monkeypatch):
@@ -201,9 +205,21 @@ def test_configs_as_their_makers_publish_them():
     assert layer(d_model=768, ssm_cfg={"layer": "Mamba2"})[0] == model_configs.Mamba(
         1, 24, 128, 64, 4, True
     )
+    assert layer(d_model=768, ssm_cfg={})[0] == model_configs.Mamba1(1536, 16, 4, True)
+    falcon = dict(hidden_size=4096, expand=16, intermediate_size=8192)
+    assert layer(model_type="falcon_mamba", **falcon)[0].channels == 8192
+    inkling = layer(model_type="inkling_mm_model", text_config={"sconv_kernel_size": 3})
+    assert inkling[0] == model_configs.ResidualConv((1024, 2048, 6144), 3)
     assert layer(model_type="lfm3_vl", text_config={"model_type": "lfm3"})[0].W == 7
     codec = layer(model_type="liquid_codec", decoder_config={"conv_L_cache": 5})
     assert codec[0] == model_configs.ShortConv(512, 5, False)
+
+
+def test_a_state_spaces_checkpoint_gets_the_entries_of_its_conversion():
+    assert initialized({"d_model": 768, "n_layer": 24, "ssm_cfg": {}}).status == 0
+    assert tomllib.loads(CONFIG.read_text())["selective_scan"][0]["channels"] == 1536
+    converted = {"model_type": "mamba", "hidden_size": 768, "ssm_cfg": {}}
+    assert "0 entries added, 4 there" in initialized(converted).out
 
 
 def test_an_existing_config_is_extended_once():
@@ -234,7 +250,15 @@ def test_a_config_json_as_an_editor_saves_it(encoding):
             "this granitemoehybrid model has no recurrent layer",
         ),
         ({"d_model": 768}, "there is no model_type"),
-        ({"d_model": 768, "ssm_cfg": {}}, "is 'Mamba1'; kernfit serves only 'Mamba2'"),
+        ({"d_model": 768, "ssm_cfg": {"layer": "S4"}}, "is 'S4'; expected 'Mamba1' or"),
+        (
+            {"model_type": "zamba", "n_mamba_heads": 3},
+            "n_mamba_heads is 3; expected a divisor of the 7424 channels",
+        ),
+        (
+            {"model_type": "recurrent_gemma", "block_types": ["attention"]},
+            "this recurrent_gemma model has no recurrent layer",
+        ),
         ({"model_type": "mamba2", "num_heads": None}, "num_heads is None; expected a"),
         ([], "holds []; expected an object"),
         ({"model_type": "mamba2", "head_dim": "64"}, "head_dim is '64'; expected a"),

@@ -12,6 +12,7 @@ import transformers
 from conftest import DEVICE
 from tiny_models import (
     ARCHITECTURES,
+    UNFUSED,
     alone,
     assert_near,
     cached,
@@ -42,14 +43,14 @@ def later_release(monkeypatch):
     known_code.is_known.cache_clear()
 
 
-@pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.parametrize("name", ARCHITECTURES | UNFUSED)
 def test_known_code_runs_no_probe_under_any_version(name, monkeypatch, called):
     model = stock(name)
     monkeypatch.setattr(sys.modules["transformers"], "__version__", "6.0.0")
     assert served(kernfit.accelerate(model)) and not called
 
 
-@pytest.mark.parametrize("name", ["qwen3_5", "falcon_h1", "nemotron_h"])
+@pytest.mark.parametrize("name", ["qwen3_5", "falcon_h1", "nemotron_h", *UNFUSED])
 def test_an_unchanged_formula_is_served(name, later_release, monkeypatch, caplog):
     """Wherever the weights are, and under KERNFIT_STRICT. No random number is drawn."""
     monkeypatch.setenv("KERNFIT_STRICT", "1")
@@ -74,6 +75,31 @@ def test_a_changed_formula_stays_stock(later_release, monkeypatch, caplog):
     assert "1 Qwen3_5GatedDeltaNet (its code is not known, and the probe's prefill" in (
         caplog.text
     )
+
+
+@pytest.mark.parametrize(
+    "name, owner, function",
+    [
+        ("minimax", "MiniMaxLightningAttention", "decay_factors"),
+        ("recurrent_gemma", "RecurrentGemmaRglru", "_rnn_scan"),
+    ],
+)
+def test_a_changed_recurrence_stays_stock(
+    name, owner, function, later_release, monkeypatch, caplog
+):
+    model = stock(name)
+    cls = getattr(sys.modules[type(model).__module__], owner)
+    before = getattr(cls, function)
+    monkeypatch.setattr(
+        cls, function, lambda *a, **k: [it.sin() for it in before(*a, **k)]
+    )
+    assert not served(kernfit.accelerate(model))
+    assert "the probe's prefill differs" in caplog.text
+
+
+def test_the_probe_reaches_a_layer_behind_experts(later_release):
+    model = stock("minimax", layer_types=["full_attention", "linear_attention"])
+    assert "MiniMaxLightningAttention" in served(kernfit.accelerate(model))
 
 
 @pytest.fixture

@@ -65,7 +65,6 @@ def test_a_setting_that_no_kernel_has_is_named(name, changes, reason):
 @pytest.mark.parametrize(
     "name, reason",
     [
-        ("Mamba", "2 MambaMixer .kernfit does not serve Mamba-1's scan"),
         ("Rwkv", "2 RwkvSelfAttention .kernfit does not serve RWKV's recurrence"),
         ("xLSTM", "2 xLSTMLayer .kernfit does not serve xLSTM's recurrence"),
     ],

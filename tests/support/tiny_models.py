@@ -12,6 +12,7 @@ from conftest import DEVICE
 
 import kernfit
 from kernfit.kernels._shared.dispatch.dispatcher import Dispatcher
+from kernfit.kernels._shared.supported import release
 
 # Early releases keep no recurrent states to go back to, and so verify no drafts.
 ROLLS_BACK = hasattr(transformers.Cache, "get_recurrent_states_to_keep")
@@ -116,7 +117,42 @@ KIN = {
 }
 if not hasattr(transformers, "Qwen4TextConfig"):  # an early release
     KIN = {it: KIN[it] for it in ("bamba", "zamba2", "lfm2_moe")}
-EVERY = ARCHITECTURES | KIN
+MAMBA1 = dict(hidden_size=8, num_hidden_layers=1, state_size=4, time_step_rank=3)
+JAMBA = ATTENTION | dict(hidden_size=8, mamba_d_state=4, mamba_dt_rank=3)
+# No mixer holds these layers: they run as separate operations.
+UNFUSED = {
+    "minimax": (
+        "MiniMaxConfig",
+        HYBRID | dict(head_dim=16, block_size=4, num_local_experts=2),
+    ),
+    "inkling": (
+        "InklingTextConfig",
+        ATTENTION
+        | dict(layer_types=["hybrid_sliding", "hybrid"], mlp_layer_types=["dense"] * 2)
+        | dict(head_dim=8, swa_head_dim=8, swa_num_attention_heads=2, d_rel=4)
+        | dict(swa_num_key_value_heads=1, sliding_window_size=4, rel_extent=6),
+    ),
+    "mamba": ("MambaConfig", MAMBA1 | dict(use_bias=True)),
+    "falcon_mamba": ("FalconMambaConfig", MAMBA1 | dict(use_conv_bias=False)),
+    "jamba": (
+        "JambaConfig",
+        JAMBA | dict(attn_layer_period=2, attn_layer_offset=1, num_experts=1),
+    ),
+    "zamba": (
+        "ZambaConfig",
+        JAMBA | dict(layers_block_type=["hybrid"] * 2),
+    ),
+    "recurrent_gemma": (
+        "RecurrentGemmaConfig",
+        ATTENTION
+        | dict(block_types=["recurrent", "attention"], hidden_size=16, lru_width=24)
+        | dict(attention_window_size=16),
+    ),
+}
+# Before this release RecurrentGemma takes no dict of masks, and so fails the probe.
+if release(transformers.__version__) < (5, 23):
+    del UNFUSED["recurrent_gemma"]
+EVERY = ARCHITECTURES | KIN | UNFUSED
 KINDS = ["qwen3_5", "mamba2", "lfm2"]  # one for each module that serves them
 
 
@@ -156,7 +192,8 @@ def use_pytorch_path(module):
     scope = vars(sys.modules[module])
     for name, it in list(scope.items()):
         if inspect.isfunction(it) and any(
-            word in name for word in ("delta", "conv1d", "mamba2_")
+            word in name
+            for word in ("delta", "conv1d", "mamba2_", "mamba_selective", "mamba_inner")
         ):
             scope[name] = inspect.unwrap(it)
 
@@ -186,8 +223,9 @@ def alone(model, ids, lengths):
 
 
 def recurrent_layer(model):
+    """The first accelerated module that holds no other."""
     ours = [it for it in model.modules() if hasattr(type(it), "_kernfit_stock")]
-    return next(it for it in ours if hasattr(it, "layer_idx"))
+    return next(it for it in ours if len(set(ours) & set(it.modules())) == 1)
 
 
 def cached(output):
@@ -198,10 +236,21 @@ def cached(output):
     return {name: output[name]}
 
 
+def new_cache(model):
+    """As the keyword that takes it."""
+    names = inspect.signature(model.forward).parameters
+    name = next(
+        it for it in ("cache", "cache_params", "past_key_values") if it in names
+    )
+    own = getattr(sys.modules[type(model).__module__], "MiniMaxCache", None)
+    return {name: own() if own else transformers.DynamicCache(config=model.config)}
+
+
 def cache_contents(output):
     (cache,) = cached(output).values()
     layer = cache.layers[0]
     held = {"conv": layer.conv_states[0], "recurrent": layer.recurrent_states[0]}
+    held |= {f"conv {i}": it for i, it in layer.conv_states.items() if i}
     held["count"] = getattr(layer, "cumulative_length_linear", None)
     return {name: it for name, it in held.items() if it is not None}
 
