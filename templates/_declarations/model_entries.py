@@ -212,6 +212,7 @@ def _lightning(it: Lightning) -> list[Entry]:
     return [
         *_alone("gated_attention", keys, _SCANNING),
         ("gated_rms_norm", norm | {"backward": True, "index_bits": [32, 64]}, ""),
+        ("causal_conv1d", {"T": 1}, "Never called, but `accelerate` imports it"),
     ]
 
 

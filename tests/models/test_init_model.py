@@ -26,10 +26,12 @@ from kernfit import accelerate
 from kernfit.config.appending import nested
 from kernfit.config.entries import Entry
 from kernfit.config.reader import load_config
+from kernfit.emit.copies import model_files
 from kernfit.errors import UserError
 from kernfit.harness.loading import load_package
 from kernfit.kernels._shared.dispatch.dispatcher import Dispatcher
 from kernfit.templates._declarations import model_configs, model_entries
+from kernfit.templates._models.architectures import ARCHITECTURES
 from kernfit.templates._shared.assumptions import broken
 
 CONFIG = Path("kernels.toml")
@@ -122,6 +124,9 @@ def test_no_call_of_the_model_is_left_to_a_generic_variant(name, changes, monkey
     assert kernfit("init", "--model", "model", "--drafts").status == 0
     config = load_config(CONFIG)
     assert not config.warnings
+    kind = model_configs.model_type(config_of(name).to_dict())
+    module = ARCHITECTURES[kind].form.partition(".")[0]
+    assert f"_models/{module}.py" in model_files(config)
     assert unserved(stock(name, **changes).bfloat16(), config, monkeypatch) == []
 
 
