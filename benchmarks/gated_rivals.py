@@ -55,6 +55,18 @@ def scan(
     )[:, None]
 
 
+def selective_scan(
+    *inputs: Tensor, z: Tensor, dt_bias: Tensor, dt_softplus: bool
+) -> Any:
+    """It copies inputs that do not have time innermost."""
+    from mamba_ssm.ops.selective_scan_interface import selective_scan_fn
+
+    x, dt, A, B, C, D = inputs
+    return selective_scan_fn(
+        x.mT, dt.mT, A, B.mT, C.mT, D, z.mT, dt_bias, dt_softplus
+    ).mT
+
+
 def scan_mixer(
     *inputs: Tensor,
     groups: int,
@@ -146,4 +158,8 @@ GATED: dict[str, Callable[..., Any]] = {
     "gated_delta_mixer": delta_mixer,
     "gated_attention": attention,
 }
-MAMBA: dict[str, Callable[..., Any]] = {"ssd": scan, "ssd_mixer": scan_mixer}
+MAMBA: dict[str, Callable[..., Any]] = {
+    "ssd": scan,
+    "ssd_mixer": scan_mixer,
+    "selective_scan": selective_scan,
+}

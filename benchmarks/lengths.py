@@ -30,6 +30,7 @@ CALLS: dict[str, Callable[[int], Workload]] = {
     "gated_delta_rule": lambda T: workloads.delta_rule(1, T),
     "gated_attention": lambda T: workloads.gated_attention(1, T, 16, 128),
     "ssd": lambda T: workloads.ssd(1, T, 8, 128),
+    "selective_scan": lambda T: workloads.selective_scan(1, T),
     "causal_conv1d": lambda T: workloads.convolution(1, T, 8192),
     "gated_rms_norm": lambda T: workloads.gated_norm(1, T, 32, 128),
     "gated_delta_mixer": lambda T: workloads.delta_mixer(1, T),

@@ -73,6 +73,9 @@ KINDS: dict[str, list[Draw]] = {
     ],
     "ssd": _layers(workloads.ssd, *MAMBA),
     "ssd_mixer": _layers(workloads.ssd_mixer, *MAMBA),
+    "selective_scan": _layers(
+        workloads.selective_scan, (1536, 8), (3000, 16), (4096, 32)
+    ),
     "causal_conv1d": _layers(workloads.convolution, [1152], [2880], [3200], [5760]),
     "gated_rms_norm": _layers(
         workloads.gated_norm, (32, 64), (24, 96), (8, 256), (8, 512), (1, 3072)

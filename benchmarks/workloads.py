@@ -155,6 +155,32 @@ def ssd(
     return Workload(inputs, options, tuple(range(6)) * train, states)
 
 
+def selective_scan(
+    B: int,
+    T: int,
+    channels: int = 5120,
+    N: int = 16,
+    time_last: bool = False,
+    train: bool = False,
+) -> Workload:
+    def new(width: int) -> Tensor:
+        tokens = normal(B, T, width, dtype=BF16)
+        return tokens.mT.contiguous().mT if time_last else tokens
+
+    x, dt, z = new(channels), new(channels), new(channels)
+    A = -torch.arange(1.0, N + 1, device="cuda")
+    inputs = [
+        x,
+        dt,
+        A.repeat(channels, 1),
+        new(N),
+        new(N),
+        normal(channels),
+    ]
+    options = {"z": z, "dt_bias": rates(channels)[1], "dt_softplus": True}
+    return Workload(inputs, options, tuple(range(6)) * train)
+
+
 def ssd_mixer(
     B: int, T: int, groups: int, heads: int, N: int = 128, train: bool = False
 ) -> Workload:
@@ -285,6 +311,12 @@ WORKLOADS: dict[str, Callable[..., Workload]] = {
     "ssd/training": partial(ssd, 4, 2048, 1, 80, train=True),
     "ssd/decoding 64": partial(ssd, 64, 1, 8, 128),
     "ssd/untuned, states of 256": partial(ssd, 2, 4096, 1, 48, 256),
+    "selective_scan/batch": partial(selective_scan, 4, 2048),
+    "selective_scan/one sequence": partial(selective_scan, 1, 16384),
+    "selective_scan/untuned, time innermost": partial(
+        selective_scan, 4, 2048, time_last=True
+    ),
+    "selective_scan/untuned, states of 64": partial(selective_scan, 2, 4096, 2048, 64),
     "ssd_mixer/Nemotron-H": partial(ssd_mixer, 1, 8192, 8, 128),
     "ssd_mixer/training": partial(ssd_mixer, 4, 2048, 1, 80, train=True),
     "ssd_mixer/decoding 64": partial(ssd_mixer, 64, 1, 8, 128),
@@ -312,5 +344,8 @@ WORKLOADS |= {
         "gated_delta_rule/untuned, KDA with heads of 64",
         "gated_attention/untuned, GLA with heads of 64",
         "ssd/untuned, states of 256",
+        "selective_scan/batch",
+        "selective_scan/one sequence",
+        "selective_scan/untuned, states of 64",
     ]
 }

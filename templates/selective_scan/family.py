@@ -36,8 +36,16 @@ FAMILY = Family(
         Size("B", "batch", samples=(2, 1), typical=4, varies=True),
         Size("T", "tokens", samples=(19, 1), reaches=(520,), typical=2048, varies=True),
         Size("channels", "of x", samples=(6, 70), typical=5120),
-        Size("groups", "of channels that share B and C", default=1, samples=(1, 2)),
-        Size("N", "size of a channel's state", samples=(16, 3), maximum=256),
+        Size(
+            "groups",
+            "of channels that share B and C",
+            default=1,
+            samples=(1, 2),
+            typical=1,
+        ),
+        Size(
+            "N", "size of a channel's state", samples=(16, 3), typical=16, maximum=256
+        ),
         *recurrences.BATCHING,
         Flag("projects", "B and C are given"),
         Flag("dt_softplus", "dt passes through softplus"),

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._shared.recurrences import constant, in_one_dtype, laid_out_like, turned
-from ..gated_attention.op import gated_attention
+from ..selective_scan.op import selective_scan
 from .op import ssd
 
 __all__ = ["mamba_chunk_scan_combined", "selective_state_update"]
@@ -124,9 +124,21 @@ def selective_state_update(
         )[0].squeeze(1)
         y = y.to(x.dtype) if mixed else y
     else:
-        step = dt.float() if dt_bias is None else dt.float() + dt_bias
-        step = F.softplus(step) if dt_softplus else step
-        y = _each_channel(state, x, step, A, B, C, D, z, state_batch_indices)
+        ((values, z), _), ((B, C), _) = in_one_dtype(x, z), in_one_dtype(B, C)
+        y, _ = selective_scan(
+            values.flatten(1)[:, None],
+            dt.flatten(1)[:, None],
+            A.flatten(0, 1),
+            B[:, None],
+            C[:, None],
+            None if D is None else D.flatten(),
+            z=None if z is None else z.flatten(1)[:, None],
+            dt_bias=None if dt_bias is None else dt_bias.flatten(),
+            dt_softplus=dt_softplus,
+            state=state.view(len(state), -1, state.shape[3]),
+            slots=state_batch_indices,
+        )
+        y = y.view(x.shape).to(x.dtype)
     y = laid_out_like(x, y)
     return y if has_heads else y[:, 0]
 
@@ -143,34 +155,3 @@ def _repeats(tensor: Tensor, dims: int) -> bool:
     return not any(tensor.stride()[-dims:]) or all(
         tensor.stride(-i) == 0 or tensor.size(-i) == 1 for i in range(1, dims + 1)
     )
-
-
-def _each_channel(
-    state: Tensor,
-    x: Tensor,
-    step: Tensor,
-    A: Tensor,
-    B: Tensor,
-    C: Tensor,
-    D: Tensor | None,
-    z: Tensor | None,
-    slots: Tensor | None,
-) -> Tensor:
-    """Mamba-1's form, as an attention in which each channel is a head with one value."""
-    # All inputs are read before the state changes, as they might lie in it.
-    skipped = 0 if D is None else x.float() * D
-    gate = 1 if z is None else F.silu(z.float())
-    with torch.autocast(x.device.type, enabled=False):
-        y, _ = gated_attention(
-            C[:, None].float(),
-            B[:, None].float(),
-            (x * step).flatten(1)[:, None, :, None],
-            (step[..., None] * A).flatten(1, 2)[:, None],
-            scale=1,
-            state=state.view(len(state), -1, state.shape[3], 1),
-            slots=slots,
-        )
-    y = ((y.view(x.shape) + skipped) * gate).to(x.dtype)
-    if slots is None:
-        return y
-    return y.where(((slots >= 0) & (slots < len(state)))[:, None, None], 0)

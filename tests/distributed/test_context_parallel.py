@@ -41,6 +41,8 @@ def cases(n):
     yield "gated_delta_rule", heads(channels, positive(1, T, 2)), [state], delta
     yield "gated_attention", heads(channels), [state], {}
     yield "ssd", heads(positive(1, T, 2)), [-positive(2) / 8, normal(2), state], {}
+    timed = [normal(1, T, 6), positive(1, T, 6), normal(1, T, 4), normal(1, T, 4)]
+    yield "selective_scan", timed, [-positive(6, 4) / 8, normal(n, 6, 4)], {}
     yield "causal_conv1d", [normal(1, T, 6)], [normal(6, 4), normal(n, 6, 5)], {}
     q, k, v = heads()
     pair = [normal(n, 1, 8, 4), positive(n, 1, 1, 8)]
@@ -60,6 +62,9 @@ def called(source, name, started, *tensors, **keywords):
     if name == "ssd":
         C, B, x, dt, A, D = tensors
         tensors = x, dt, A, B, C, D
+    if name == "selective_scan":
+        x, dt, B, C, A = tensors
+        tensors = x, dt, A, B, C
     if name == "diag_ssm":
         y, final = source.diag_ssm(tensors[0].mT, *tensors[1:], **keywords)
         return y.mT, final

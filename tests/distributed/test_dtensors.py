@@ -95,6 +95,7 @@ BY_HEAD = {
 BATCHED = {"diag_ssm": 1, "linear_attention": 3, "solve_tril": 1, "gated_delta_rule": 5}
 BATCHED |= {"gated_attention": 4, "ssd": 4, "causal_conv1d": 1, "gated_rms_norm": 2}
 BATCHED |= {"gated_delta_mixer": 4, "ssd_mixer": 3, "mul_sum": 2, "sketched_linear": 1}
+BATCHED |= {"selective_scan": 4}
 
 
 def by_head():

@@ -201,7 +201,7 @@ def _beyond_fp16(family):
         fill(qkv=512, conv_weight=512)
     elif family == "gated_attention":
         fill(q=2**-10, k=256, v=256)
-    elif family == "ssd":
+    elif family in ("ssd", "selective_scan"):
         fill(C=2**-12, B=256, x=256)
     elif family == "ssd_mixer":
         fill(xBC=512, conv_weight=64, A=-0.5)

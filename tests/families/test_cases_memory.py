@@ -184,6 +184,7 @@ def test_a_misaligned_view_after_an_aligned_tensor(family):
         "solve_tril": {},
         "sketched_linear": dict(inputs=32, outputs=32, rank=16),
         **dict.fromkeys(CHUNKED, dict(K=32, V=16)),
+        "selective_scan": dict(D=32, N=16),
         "causal_conv1d": dict(D=16),
         "gated_rms_norm": dict(D=16),
     }

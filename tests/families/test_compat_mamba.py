@@ -20,6 +20,12 @@ SIGNATURES = {
     "return_final_states=False, activation='silu', rmsnorm_weight=None, "
     "rmsnorm_eps=1e-06, outproj_weight=None, outproj_bias=None, headdim=None, "
     "ngroups=1, norm_before_gate=True, state_dtype=None",
+    "mamba_inner_fn": "xz, conv1d_weight, conv1d_bias, x_proj_weight, delta_proj_weight, "
+    "out_proj_weight, out_proj_bias, A, B=None, C=None, D=None, delta_bias=None, "
+    "B_proj_bias=None, C_proj_bias=None, delta_softplus=True, checkpoint_lvl=1, "
+    "b_rms_weight=None, c_rms_weight=None, dt_rms_weight=None, b_c_dt_rms_eps=1e-06",
+    "selective_scan_fn": "u, delta, A, B, C, D=None, z=None, delta_bias=None, "
+    "delta_softplus=False, return_last_state=False",
     "rmsnorm_fn": "x, weight, bias, z=None, eps=1e-06, group_size=None, norm_before_gate=True",
     "selective_state_update": "state, x, dt, A, B, C, D=None, z=None, dt_bias=None, dt_softplus=False, "
     "state_batch_indices=None",

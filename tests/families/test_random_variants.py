@@ -27,6 +27,7 @@ MOST = {it: LONG | dict(edges=6) for it in FAMILIES}
 MOST["causal_conv1d"] |= dict(D=200, history=9)
 MOST["gated_delta_mixer"] |= dict(history=9, T=70)
 MOST["ssd_mixer"] |= dict(history=9, T=70)
+MOST["selective_scan"] |= dict(channels=40, N=40, T=140)
 MOST["gated_rms_norm"] |= dict(width=200, outer=40)
 MOST["mul_sum"] |= dict(terms=40, rows=6)
 MOST["sketched_linear"] |= dict(rows=150)

@@ -143,7 +143,7 @@ def test_the_package_is_marked_as_generated_unless_its_owner_says_otherwise(tmp_
     "decorator",
     [
         "triton.autotune([], key=[])",
-        "gluon.jit",
+        "numba.jit",
         "triton.jit(noinline=True)",
         "triton.jit(do_not_specialize='batch')",
     ],

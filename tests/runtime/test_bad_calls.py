@@ -122,6 +122,13 @@ BAD = {
         (dict(norm_groups=3), ValueError, "z", "20 channels", "3 groups"),
         (dict(groups=0), ValueError, "groups", "0", "whole number"),
     ],
+    "selective_scan": [
+        (dict(A=ones(11, 5)), ValueError, "A", "[11, 5]", "[10, 5]"),
+        (dict(B=ones(10, 5)), ValueError, "B", "[10, 5]", "[batch, T, N]"),
+        (dict(B=None), ValueError, "one of B and C", "None", "both, or neither"),
+        (dict(B=ones(2, 21, 3, 5), C=ones(2, 21, 3, 5)), ValueError, "there are", "10 channels", "3 groups"),
+        (dict(initial_state=ones(10, 5)), ValueError, "initial_state", "[10, 5]", "[sequences, channels, N]"),
+    ],
     "causal_conv1d": [
         (dict(x=ones(21, 10)), ValueError, "x", "[21, 10]", "[B, T, D]"),
         (dict(weight=ones(11, 4)), ValueError, "weight", "[11, 4]", "[10, 4]"),

@@ -33,6 +33,7 @@ LARGEST = {
     "gated_attention": dict(B=1, T=64, H=1, HV=1, K=256, V=512, per_channel=True),
     "ssd": dict(B=1, T=64, H=1, HV=1, K=256, V=512),
     "ssd_mixer": dict(B=1, T=64, H=1, HV=1, K=256, V=512),
+    "selective_scan": dict(B=1, T=64, channels=64, N=256, projects=True),
     "causal_conv1d": dict(B=1, T=64, D=512, W=8),
     "gated_rms_norm": dict(outer=2, width=10000),
 }

@@ -142,6 +142,7 @@ SPLIT_SUMS = {
     "gated_attention": dict(B=1, T=40),
     "ssd": dict(B=1, T=40),
     "ssd_mixer": dict(B=1, T=40),
+    "selective_scan": dict(B=1, T=70, D=40),
     "causal_conv1d": dict(T=300),
     "gated_rms_norm": dict(T=300),
 }

@@ -19,6 +19,7 @@ STATES = {
     "gated_delta_rule": {"state": HEADS},
     "gated_attention": {"state": HEADS},
     "ssd": {"state": HEADS},
+    "selective_scan": {"state": (2, 10, 5)},
     "gated_delta_mixer": {"conv_state": (2, 64, 3), "state": HEADS},
     "ssd_mixer": {"conv_state": (2, 64, 3), "state": HEADS},
 }

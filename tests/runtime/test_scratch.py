@@ -76,7 +76,18 @@ def test_the_scratch_of_a_gated_layer_is_about_the_size_of_the_call(family):
 
 
 @pytest.mark.host
-@pytest.mark.parametrize("family", [it for it in FAMILIES if it not in CHUNKED])
+@pytest.mark.parametrize("B, T", [(4, 2048), (1, 16384)])
+def test_the_scratch_of_mambas_scan_is_a_twentieth_of_the_call(B, T):
+    sizes = dict(dtype="bfloat16", B=B, T=T, channels=5120, N=16, projects=True)
+    case = typical_case(SOURCES["selective_scan"].spec, {}, sizes)
+    plan, size = planned("selective_scan", case)
+    assert 0 < plan.workspace < size / 20
+
+
+@pytest.mark.host
+@pytest.mark.parametrize(
+    "family", [it for it in FAMILIES if it not in (*CHUNKED, "selective_scan")]
+)
 def test_scratch_is_a_quarter_of_the_call_or_256_mb(family):
     checked = 0
     for case in random_cases(SOURCES[family].spec, 150):

@@ -33,13 +33,14 @@ TOLERANCES = {
     "gated_attention": {FP32: 1e-4, FP16: 2e-3, BF16: 1e-2},
     "ssd": {FP32: 1e-4, FP16: 2e-3, BF16: 1e-2},
     "ssd_mixer": {FP32: 1e-4, FP16: 2e-3, BF16: 1e-2},
+    "selective_scan": {FP32: 1e-4, FP16: 2e-3, BF16: 1e-2},
     "causal_conv1d": {FP32: 1e-5, FP16: 1e-3, BF16: 4e-3},
     "gated_rms_norm": {FP32: 1e-5, FP16: 1e-3, BF16: 4e-3},
 }
 FAMILIES = list(TOLERANCES)
 GATED = FAMILIES[5:]  # their gradients are allowed twice the error
 CHUNKED = GATED[:5]  # their states are no more exact than their inputs
-PACKED = ["linear_attention", "solve_tril", *GATED[:6]]
+PACKED = ["linear_attention", "solve_tril", *GATED[:7]]
 SIZES = {
     "mul_sum": dict(B=2, terms=3, rows=5, cols=7),
     "diag_ssm": dict(B=2, H=2, L=37, N=5),
@@ -51,6 +52,7 @@ SIZES = {
     "gated_attention": dict(B=2, T=21, H=1, K=22, V=10),
     "ssd": dict(B=2, T=21, H=1, K=22, V=10),
     "ssd_mixer": dict(B=2, T=21, H=1, K=22, V=10),
+    "selective_scan": dict(B=2, T=21, D=10, N=5),
     "causal_conv1d": dict(B=2, T=21, D=10),
     "gated_rms_norm": dict(B=2, T=5, D=10),
 }
@@ -188,6 +190,22 @@ def _ssd_mixer(dtype, B, T, H, K, V):
         dt_bias=randn(2 * H),
         norm_weight=randn(2 * H * V, dtype=dtype),
         groups=max(H, 1),
+    )
+
+
+def _selective_scan(dtype, B, T, D, N):
+    return dict(
+        x=randn(B, T, D, dtype=dtype),
+        dt=randn(B, T, D, dtype=dtype),
+        A=-randn(D, N).abs() / 4,
+        B=randn(B, T, N, dtype=dtype),
+        C=randn(B, T, N, dtype=dtype),
+        D=randn(D),
+        z=randn(B, T, D, dtype=dtype),
+        dt_bias=randn(D),
+        initial_state=randn(B, D, N),
+        output_final_state=True,
+        dt_softplus=True,
     )
 
 

@@ -192,6 +192,14 @@ CALLS = {
             *(positive(4) + 1, normal(4), normal(16)),
         ],
     ),
+    "selective_scan": Call(
+        "selective_scan",
+        lambda ops, x, dt, B, C, A, D: ops.selective_scan(x, dt, A, B, C, D),
+        lambda n: [
+            *(normal(1, n, 6), positive(1, n, 6), normal(1, n, 4), normal(1, n, 4)),
+            *(-positive(6, 4) / 8, normal(6)),
+        ],
+    ),
     "causal_conv1d": Call(
         "causal_conv1d",
         lambda ops, *tensors: ops.causal_conv1d(*tensors, activation="silu"),
