@@ -1,6 +1,6 @@
 """Times kernfit beside its rivals on one GPU, checks every result, and draws the chart.
 
-python -m benchmarks.compare [PATTERN ...] [--sweep] [--out FOLDER]
+python -m benchmarks.compare [PATTERN ...] [--sweep] [--published] [--out FOLDER]
 """
 
 import json
@@ -15,6 +15,7 @@ from typing import Annotated, Any
 import torch
 import typer
 
+from benchmarks.published import published
 from benchmarks.report import draw, markdown, summary
 from benchmarks.rivals import HAS_FLA, Function, rivals
 from benchmarks.sweep import sweep
@@ -122,6 +123,9 @@ def main(
     shapes: Annotated[
         bool, typer.Option("--sweep", help="Random shapes that no variant is cut for.")
     ] = False,
+    models: Annotated[
+        bool, typer.Option("--published", help="Published models' heads and shards.")
+    ] = False,
 ) -> None:
     if not torch.cuda.is_available():
         raise SystemExit("error: the comparison needs a GPU, and there is none")
@@ -139,7 +143,8 @@ def main(
         "workloads": {},
     }
     out.mkdir(parents=True, exist_ok=True)
-    for name, build in (sweep() if shapes else WORKLOADS).items():
+    swept = (sweep() if shapes else {}) | (published() if models else {})
+    for name, build in (swept or WORKLOADS).items():
         if not patterns or any(it in name for it in patterns):
             torch.manual_seed(0)
             row = results["workloads"][name] = compare(name.partition("/")[0], build())
@@ -151,7 +156,7 @@ def main(
             (out / "results.json").write_text(json.dumps(results, indent=1))
     if not results["workloads"]:
         raise SystemExit(f"error: no workload's name holds any of {patterns}")
-    tables = [summary(results)] * shapes + [markdown(results)]
+    tables = [summary(results)] * bool(swept) + [markdown(results)]
     (out / "results.md").write_text("\n".join(tables), "utf-8")
     draw(results, out / "speedups.png")
     print(f"The table and the chart are in {out}")

@@ -11,7 +11,7 @@ from fitting import kernfit
 from kernfit import ops
 
 sys.path.insert(0, str(ROOT))
-from benchmarks import lengths, sweep  # noqa: E402
+from benchmarks import lengths, published, sweep  # noqa: E402
 from benchmarks.report import best_rival, markdown, summary  # noqa: E402
 
 
@@ -78,6 +78,14 @@ def is_specialized(operation, build, *sizes):
     with WithoutMemory():
         it = build(*sizes)
     return ops.explain(operation, *it.inputs, **it.options).specialized
+
+
+@pytest.mark.host
+def test_published_heads_and_their_shards_have_specialized_variants():
+    shapes = {k: it for k, it in published.published().items() if "d: 4 4096" in k}
+    assert len(shapes) > 20
+    for name, build in shapes.items():
+        assert is_specialized(name.partition("/")[0], build), name
 
 
 @pytest.mark.host
