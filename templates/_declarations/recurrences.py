@@ -110,26 +110,25 @@ FEW_VALUE_HEADS = Rule(
     "HV <= 256 * H",
     "there are {HV} value heads to {H} key heads; expected at most 256 to each",
 )
-SEQUENCES: list[Declaration] = [
-    Offsets("cu_seqlens", "edges", "offsets", "packed", aligned=False, into="T"),
-    State(
-        "pool",
-        "pool_rows HV K V",
-        "state_dtype",
-        "in_place",
-        layouts={"v_first": "pool_rows HV V K"},
-        label="state",
-    ),
-    Slots(
-        "homes",
-        "sequences",
-        "slots_dtype",
-        "pooled",
-        aligned=False,
-        label="slots",
-        into="pool_rows",
-    ),
-]
+OFFSETS = Offsets("cu_seqlens", "edges", "offsets", "packed", aligned=False, into="T")
+POOL = State(
+    "pool",
+    "pool_rows HV K V",
+    "state_dtype",
+    "in_place",
+    layouts={"v_first": "pool_rows HV V K"},
+    label="state",
+)
+SLOTS = Slots(
+    "homes",
+    "sequences",
+    "slots_dtype",
+    "pooled",
+    aligned=False,
+    label="slots",
+    into="pool_rows",
+)
+SEQUENCES: list[Declaration] = [OFFSETS, POOL, SLOTS]
 STATE_FLAGS: list[Declaration] = [
     Flag("initial_state", "initial_state is given"),
     Flag("final_state", "output_final_state"),

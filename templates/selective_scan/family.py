@@ -20,7 +20,6 @@ from kernfit.templates._declarations import recurrences, selective_scan
 SPAN = 128  # tokens between the states that a forward pass keeps for the gradients
 CHANNELS_FIRST = {"time_last": "B channels T"}
 PROJECTION = {"time_last": "B groups N T"}
-_OFFSETS, _POOL, _SLOTS = recurrences.SEQUENCES
 
 FAMILY = Family(
     doc="h = exp(A * dt) * h + outer(dt * x, B);  y = (h @ C + D * x) * silu(z)",
@@ -78,9 +77,9 @@ FAMILY = Family(
         Input("z", "B T channels", "dtype", "has_z", CHANNELS_FIRST),
         Input("dt_bias", "channels", "bias_dtype", "has_dt_bias", aligned=False),
         replace(recurrences.INITIAL, shape="sequences heads channels N", layouts={}),
-        _OFFSETS,
-        replace(_POOL, shape="pool_rows heads channels N", layouts={}),
-        _SLOTS,
+        recurrences.OFFSETS,
+        replace(recurrences.POOL, shape="pool_rows heads channels N", layouts={}),
+        recurrences.SLOTS,
         Switch("saving"),
         Output("y", "B T channels"),
         replace(recurrences.FINAL, shape="sequences heads channels N"),

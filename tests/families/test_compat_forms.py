@@ -143,11 +143,12 @@ def test_mambas_step_has_the_dtype_and_layout_of_x(tied):
     close((y.float(), state), (expected, after), 1e-3)
 
 
-def test_mamba_1s_step_reads_its_inputs_before_it_changes_the_state():
-    state, _, *others, _ = mamba_step(tied=False)
-    x, z = state[..., 0], state[..., 1]
-    expected = mamba.selective_state_update(state.clone(), x, *others, z)
-    close(mamba.selective_state_update(state, x, *others, z), expected)
+def test_mamba_1s_step_refuses_an_input_that_lies_in_the_state():
+    state, _, *others = mamba_step(tied=False)
+    before = state.clone()
+    with pytest.raises(ValueError, match="x shares memory with state"):
+        mamba.selective_state_update(state, state[..., 0], *others)
+    assert torch.equal(state, before)
 
 
 def test_mambas_scan_on_mixed_dtypes():

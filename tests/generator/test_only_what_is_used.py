@@ -53,6 +53,10 @@ def calls(subject):
         if draw % 4 == 3 and "HV" in values:  # few heads, whose sequences are split
             few = (it for it in ("B", "H", "HV", "norm_groups") if it in values)
             values |= {it: fitted(family.axes[it], 1, assumptions) for it in few}
+        if draw % 8 == 2 and "HV" in values:  # one long sequence, which is pipelined
+            one = dict(B=1, edges=2, T=16384, H=8, HV=chance.choice([32, 64]))
+            one |= dict(norm_groups=8) if "norm_groups" in values else {}
+            values |= {k: fitted(family.axes[k], one[k], assumptions) for k in one}
         if is_valid(family, values):
             yield Case(values, "dense", draw % 2 * draw)
 

@@ -40,7 +40,7 @@ def test_only_a_cluster_that_fails_to_compile_is_passed_over(ctas, error):
         raise RuntimeError("PassManager::run failed")
 
     with pytest.raises(Exception) as caught:
-        fitted(SimpleNamespace(options={"num_ctas": ctas}), build, 2**16)
+        fitted(SimpleNamespace(kernel=None, options={"num_ctas": ctas}), build, 2**16)
     assert caught.type is error
 
 
