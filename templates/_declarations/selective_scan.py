@@ -1,10 +1,10 @@
 """The knobs of `selective_scan`. Its tiles.py.jinja has the tiles."""
 
-from kernfit.spec import Knob, next_power_of_2
+from kernfit.spec import Knob
 
 
-def lanes(N: int, WANTED_OWN: int) -> int:
-    return min(16, max(1, next_power_of_2(N) // WANTED_OWN))
+def lanes(held_N: int, WANTED_OWN: int) -> int:
+    return min(16, max(1, held_N // WANTED_OWN))
 
 
 def tokens(T: int, packed: bool, sequences: int, HELD: int, numbers: int) -> int:
@@ -24,14 +24,23 @@ def wanted_segments(
     return min(64, places // warps) if is_narrow else 1
 
 
-def _tiling(own: str, warps: str, block: str, held: str, resident: str) -> list[Knob]:
+def _tiling(
+    most: int, own: str, warps: str, block: str, held: str, resident: str
+) -> list[Knob]:
     return [
+        Knob("held_N", f"min({most}, next_power_of_2(N))"),  # by a program
+        Knob("slices", "cdiv(N, held_N)"),
+        Knob("SLICED", "slices > 1"),
         # Segments find every decay twice, so they pay only where a GPU would be far from full.
-        Knob("is_narrow", "sequences * channels < 48 * processors", (True, False)),
+        Knob(
+            "is_narrow",
+            "sequences * channels * slices < 48 * processors",
+            (True, False),
+        ),
         Knob("is_long", "B * T * channels >= 2 ** 17 * processors"),
         Knob("WANTED_OWN", own, (2, 4, 8, 16)),
         Knob("LANES", lanes),
-        Knob("OWN", "max(1, next_power_of_2(N) // LANES)"),
+        Knob("OWN", "held_N // LANES"),
         Knob("WARPS", warps, (1, 2, 4)),
         Knob("BLOCK", f"max({block}, 32 * WARPS // LANES)", (8, 16, 32, 64)),
         Knob("numbers", "BLOCK * OWN * LANES // (32 * WARPS)"),  # of a thread
@@ -41,20 +50,29 @@ def _tiling(own: str, warps: str, block: str, held: str, resident: str) -> list[
         Knob("RESIDENT", resident, (8, 10, 12, 16)),  # warps on an SM
         Knob("REGISTERS", "min(255, 256 // RESIDENT * 8)"),
         Knob("WAVES", "4", (2, 4, 8)),
-        Knob("warps", "max(1, sequences * groups * cdiv(width, BLOCK) * WARPS)"),
+        Knob(
+            "warps", "max(1, slices * sequences * groups * cdiv(width, BLOCK) * WARPS)"
+        ),
         Knob("wanted_segments", wanted_segments),
     ]
 
 
 # Barriers cost more than they share, so a program has one warp where it can.
 FORWARD = _tiling(
+    most=256,
     own="16 if is_narrow and is_long and N <= 16 else 8",
     warps="max(1, LANES // 2)",
     block="1",
     held="8 * WANTED_OWN",
     resident="8 if HELD > 64 else 12",
 )
-# Each block of channels leaves partial sums as large as B and C, so none is narrow.
+# Each block of channels leaves partial sums as large as B and C, so it is wide, and a large state is cut instead.
+# A narrower one holds more tokens, which pays where time is innermost.
 GRADIENTS = _tiling(
-    own="4", warps="max(1, LANES // 4)", block="16", held="32", resident="8"
+    most=16,
+    own="4",
+    warps="max(1, LANES // 4)",
+    block="8 if generic and not (SLICED or is_narrow) else 16",
+    held="32",
+    resident="8",
 )

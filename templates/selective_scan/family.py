@@ -43,7 +43,12 @@ FAMILY = Family(
             typical=1,
         ),
         Size(
-            "N", "size of a channel's state", samples=(16, 3), typical=16, maximum=256
+            "N",
+            "size of a channel's state",
+            samples=(16, 3),
+            reaches=(20,),
+            typical=16,
+            maximum=256,
         ),
         *recurrences.BATCHING,
         Flag("projects", "B and C are given"),

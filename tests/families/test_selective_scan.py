@@ -54,12 +54,12 @@ def test_steps_keep_their_digits():
     torch.testing.assert_close(y.double(), expected, rtol=1e-5, atol=0)
 
 
-@pytest.mark.parametrize("dtype", [FP32, BF16], ids=str)
-def test_packed_sequences_in_segments(dtype):
-    """Several spans of checkpoints, an empty sequence, and tokens in none."""
+@pytest.mark.parametrize("dtype, N", [(FP32, 16), (BF16, 16), (FP32, 20)], ids=str)
+def test_packed_sequences_in_segments(dtype, N):
+    """Several spans of checkpoints, an empty sequence, and tokens in none. 20 numbers make two slices."""
     edges = 3, 280, 280, 297
-    given = call(SCAN, dtype, B=1, T=300, D=32, N=16)
-    given |= dict(cu_seqlens=offsets(*edges), initial_state=randn(3, 32, 16))
+    given = call(SCAN, dtype, B=1, T=300, D=32, N=N)
+    given |= dict(cu_seqlens=offsets(*edges), initial_state=randn(3, 32, N))
     given["A"] /= 30
     assert_right(SCAN, given, gradients=True)
 
