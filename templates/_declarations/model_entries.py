@@ -93,7 +93,7 @@ _CONVOLVING = ANY_LENGTH | _open("initial_state in_place")
 _SCANNING = ANY_LENGTH | _open("initial_state final_state in_place")
 _MIXING = ANY_LENGTH | _open("in_place remembers final_state")
 # For what runs so seldom that Hopper's own kernels would only be more to review.
-_PORTABLE: Keys = {"knobs.PIPELINES": False}
+_PORTABLE: Keys = {"knobs.PIPELINES": False, "backward_knobs.PIPELINES": False}
 _WEIGHTS = _open("weight_dtype norm_dtype bias_dtype")
 
 

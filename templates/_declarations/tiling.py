@@ -119,6 +119,9 @@ def strip(
     return min(wanted, next_power_of_2(V))
 
 
+_ON_HOPPER = "not generic and dtype == bfloat16 and PRECISION is None and K == 128 and gluon_capability == 90"
+
+
 def _pipeline(fits: str, pays: str, widens: str) -> list[Knob]:
     """For `chunks/pipelined_sweep.py.jinja`."""
     # It takes a while to start. A mixer's also keeps a batch's steps from running beside it.
@@ -127,8 +130,7 @@ def _pipeline(fits: str, pays: str, widens: str) -> list[Knob]:
         Knob("PIPELINES", f"{starts} <= B * T and {pays}", (True, False)),
         Knob(
             "PIPELINED",
-            f"not generic and dtype == bfloat16 and PRECISION is None and K == 128 and {fits} "
-            "and gluon_capability == 90 and PIPELINES and not batch_invariant",
+            f"{_ON_HOPPER} and {fits} and PIPELINES and not batch_invariant",
         ),
         Knob("WIDENS", widens),
     ]
@@ -136,12 +138,14 @@ def _pipeline(fits: str, pays: str, widens: str) -> list[Knob]:
 
 DELTA_PIPELINE = [
     # `prepare` runs on the SMs that the sweep leaves. A mixer's, which convolves, needs more of them.
-    Knob("wanted_sms", "(3 if stages else 2) * sweeps"),
+    # KDA's needs them all, and so goes first.
+    Knob("wanted_sms", "(3 if stages and not per_channel else 2) * sweeps"),
     Knob("OVERLAPS", "wanted_sms <= processors", (True, False)),
     *_pipeline(
-        "V == 128 and not per_channel",
-        "processors < 12 * sweeps and 8 * wanted_sms <= (9 if stages else 8) * processors",
-        "OVERLAPS and processors < 2 * wanted_sms",
+        "V == 128",
+        "processors < (12 if T < 4096 else 9) * sweeps "
+        "and 8 * wanted_sms <= (9 if stages and not per_channel else 8) * processors",
+        "not per_channel and OVERLAPS and processors < 2 * wanted_sms",
     ),
 ]
 SSD_PIPELINE = _pipeline(
@@ -224,6 +228,11 @@ STEP = [
 ]
 GRADIENTS = [
     *chunks(True),
+    Knob("PIPELINES", "True", (True, False)),
+    Knob(
+        "PIPELINED_GRADIENTS",
+        f"{_ON_HOPPER} and V > 0 and V % 64 == 0 and not per_channel and not labelled and PIPELINES",
+    ),
     Knob("PAIR_DEPTH", "64 if CHUNK == 64 else 32", (64, 128)),
     Knob("PAIR_STAGES", "3", (1, 2, 3)),
     Knob("DEPTH", "16 if PRECISION == 'ieee' else CHUNK"),

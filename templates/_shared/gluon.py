@@ -30,5 +30,5 @@ def _modelled(function: Any = None, **options: Any) -> Any:
     return kernel
 
 
-gluon, gl, hopper, mbarrier, tma = map(_module, "gluon gl hopper mbarrier tma".split())
+gluon, gl, hopper, mbarrier, cpasync, tma = map(_module, GLUON)
 vars(gluon).setdefault("jit", _modelled)

@@ -38,6 +38,7 @@ GLUON = {
     "gl": (f"{_GLUON}.language", [["barrier", "thread_barrier"]]),
     "hopper": (f"{_GLUON}.{_HOPPER}", []),
     "mbarrier": (f"{_GLUON}.{_HOPPER}.mbarrier", []),
+    "cpasync": (f"{_GLUON}.language.nvidia.ampere.async_copy", [_COPIES[0].split()]),
     "tma": (f"{_GLUON}.{_HOPPER}.tma", [it.split() for it in _COPIES]),
 }
 

@@ -54,6 +54,24 @@ def test_verify_finds_a_mistake(tmp_path, changes, problem):
     assert problems and all(re.search(problem, it) for it in problems), problems
 
 
+@pytest.mark.skipif(GPU, reason="a GPU may have the copy in time")
+@pytest.mark.parametrize("waits", [True, False])
+def test_a_threads_copy_lands_when_it_is_waited_for(tmp_path, waits):
+    copy = """        LAYOUT: tl.constexpr = gl.BlockedLayout([1, 4], [2, 16], [4, 1], [1, 0])
+        row, col = 32 * n + gl.arange(0, 32, gl.SliceLayout(1, LAYOUT))[:, None], gl.arange(0, 64, gl.SliceLayout(0, LAYOUT))[None, :]
+        cpasync.async_load(ring.index(n % 2), x[row, col], mask=row < rows)
+        cpasync.mbarrier_arrive(full.index(n % 2), increment_count=False)
+"""
+    own = project(
+        tmp_path,
+        (re.search(r" +mbarrier.expect.*\n.*\n", KERNELS)[0], copy),
+        ("full.index(stage), count=1", "full.index(stage), count=128"),
+        ("[1], [40]", "[4], [40]"),
+        (FULL, FULL * waits),
+    )
+    assert bool(own.problems()) != waits
+
+
 def test_a_partition_must_be_a_pair(tmp_path):
     own = project(tmp_path, ("(feed, (ring, full, free))", "feed"))
     outcome = kernfit("gen", "--config", own.config)

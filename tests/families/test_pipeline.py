@@ -1,52 +1,23 @@
-"""The pipelined sweep, against float64: in the model of Gluon, or on such a GPU."""
+"""The pipelined sweep, against float64."""
 
-import contextlib
 from itertools import accumulate
 
 import pytest
 import torch
-from conftest import DEVICE, GPU, ROOT
+from conftest import DEVICE
+from pipelining import NEEDS_HOPPER, PACKAGE, inputs, on_sms, rule
 from traffic import Layer, integers, serve
 
-from kernfit.harness.loading import load_package
 from kernfit.harness.running import Runner
 from kernfit.harness.sampling import mapped, relative_error, widened
 from kernfit.templates.gated_delta_rule.reference import reference
 
-PACKAGE = load_package(ROOT / "generated")
-pytestmark = pytest.mark.skipif(
-    GPU and torch.cuda.get_device_capability() != (9, 0), reason="needs sm_90"
-)
+pytestmark = NEEDS_HOPPER
 
 
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
-
-
-@contextlib.contextmanager
-def on_sms(count, operation="gated_delta_rule"):
-    """Some call within must be pipelined."""
-    runner, steering = Runner(PACKAGE, operation, whole=True), PACKAGE.runtime(
-        "steering"
-    )
-    gpu = PACKAGE.runtime("gpu").Gpu("sm_90", count, 232448, 90)
-    with steering.steered(steering.Steering({}, backend=runner, gpu=gpu)):
-        yield
-    names = {it.kernel.fn.__name__ for plan in runner.plans for it in plan.launches}
-    assert "pipelined_sweep" in names
-
-
-def inputs(B, T, H=1, HV=2):
-    q, k, v = (
-        torch.randn(B, T, it, 128, device=DEVICE).bfloat16() for it in (H, H, HV)
-    )
-    g, beta = torch.rand(2, B, T, HV, device=DEVICE)
-    return [q, k, v, g / -20, beta.bfloat16()]
-
-
-def rule(*tokens, **keywords):
-    return PACKAGE.function("gated_delta_rule")(*tokens, l2norm=True, **keywords)
 
 
 def truth(*tokens, **keywords):
@@ -73,17 +44,25 @@ def test_packed_sequences_keep_apart(sms):
     assert torch.equal(state[1], states["initial_state"][1]) and not o[:, -5:].any()
 
 
-def test_a_batch_of_rows():
+@pytest.mark.parametrize("per_channel", [False, True])
+def test_a_batch_of_rows(per_channel):
     tokens = inputs(2, 300, 2, 2)
+    if per_channel:
+        tokens[3] = torch.rand(2, 300, 2, 128, device=DEVICE) / -5
     with on_sms(16):
         o, _ = rule(*tokens)
     assert relative_error(o, truth(*tokens)[0]) < 1e-2
 
 
-@pytest.mark.parametrize("store", ["compact", "pools"])
 @pytest.mark.parametrize(
-    "kind, sizes, sms, prompt",
-    [("delta", (1, 1, 128, 128), 11, 900), ("mamba", (1, 8, 128, 64), 12, 600)],
+    "kind, store, sizes, sms, prompt",
+    [
+        ("delta", "compact", (1, 1, 128, 128), 11, 900),
+        ("delta", "pools", (1, 1, 128, 128), 11, 900),
+        ("kda", "compact", (1, 1, 128, 128), 8, 700),
+        ("mamba", "compact", (1, 8, 128, 64), 12, 600),
+        ("mamba", "pools", (1, 8, 128, 64), 12, 600),
+    ],
 )
 def test_a_servers_traffic(kind, sizes, sms, prompt, store):
     layer = Layer(kind, *sizes)
@@ -93,15 +72,20 @@ def test_a_servers_traffic(kind, sizes, sms, prompt, store):
     assert max(errors.values()) < 1e-2
 
 
-def test_a_head_that_runs_in_float64_starts_from_its_own_state():
+@pytest.mark.parametrize("kind", ["delta", "kda"])
+def test_a_head_that_runs_in_float64_starts_from_its_own_state(kind):
     """Only the second sequence has nearly equal keys."""
-    layer, T = Layer("delta", 1, 1, 128, 128, log_rates=(-12, -12)), 300
+    layer, T = Layer(kind, 1, 1, 128, 128, log_rates=(-12, -12)), 300
     layer.function = PACKAGE.function("gated_delta_mixer")
     tokens, pools = layer.tokens(2 * T), layer.pools(2)
     tokens[0][:, T:, 128:256] = layer.randn(128) + 0.003 * layer.randn(1, T, 128)
     tokens[3] += 3
     pools["state"].normal_()
     batch = dict(cu_seqlens=integers([0, T, 2 * T]), slots=integers([1, 0]))
+    if kind == "kda":  # as its entry has them
+        pools["state"] = pools["state"].contiguous()
+        pools["conv_state"] = pools["conv_state"].new_zeros(2, layer.D, 4)
+        del batch["slots"]
     wide = {name: it.double() for name, it in pools.items()}
     expected = layer.truth(tokens, **batch, **wide)
     with on_sms(12, "gated_delta_mixer"):
@@ -110,7 +94,8 @@ def test_a_head_that_runs_in_float64_starts_from_its_own_state():
     errors = [
         relative_error(*it) for it in zip(pools["state"], wide["state"], strict=True)
     ]
-    assert errors[0] < 1e-3 < errors[1] < 1e-2
+    first, second = errors if kind == "kda" else reversed(errors)
+    assert second < 1e-3 < first < 1e-2
 
 
 def test_the_portable_kernels_step_in():

@@ -1,6 +1,7 @@
 """Gluon's functions. What is asynchronous is put off until it is waited for, so that a missing wait gives NaN."""
 
 import functools
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from types import ModuleType
@@ -119,6 +120,26 @@ class Model:
         if pred:
             to.spoil()
             self._barrier(barrier).copies.append(copy)
+
+    def cpasync_async_load(self, to: Shared, pointers: Any, mask: Any = None) -> None:
+        other = None if mask is None else 0
+        to.spoil()
+        copies = self._program.turns.current.copies
+        copies.append(lambda: to.store(tl.load(pointers, mask=mask, other=other)))
+
+    def cpasync_mbarrier_arrive(self, barrier: Shared, increment_count: Any) -> None:
+        """Each thread of a warp group arrives, once its copies have landed."""
+        if increment_count:
+            raise ScheduleFault("increment_count=True is not modelled")
+        own = self._program.turns.current
+        started, own.copies = own.copies, deque()
+
+        def land() -> int:
+            _finish(started, 0)
+            return 1
+
+        self._barrier(barrier).copies.append(land)
+        self._barrier(barrier).arrive(128, 1)
 
     def tma_async_store(self, rows: _Descriptor, start: Any, source: Shared) -> None:
         pointers, mask = rows.cells(start)

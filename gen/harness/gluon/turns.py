@@ -24,6 +24,7 @@ class Partition:
     baton: threading.Semaphore = field(default_factory=lambda: threading.Semaphore(0))
     # What it has started and not yet waited for, oldest first.
     products: deque[Callable[[], None]] = field(default_factory=deque)
+    copies: deque[Callable[[], None]] = field(default_factory=deque)
     stores: deque[Callable[[], None]] = field(default_factory=deque)
 
 

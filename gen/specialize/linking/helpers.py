@@ -95,6 +95,11 @@ class Helpers:
             for k, it in numbers.items()
             if k not in stated and (not k.isupper() or _only_indexes(function, k))
         }
+        numbers |= {
+            k: it
+            for k, it in fixed.items()
+            if k not in stated and _is_stride(function, k, it)
+        }
         is_formula = not scope.in_kernel and not precise.has_effect
         if numbers and scope.in_kernel or is_formula:
             order = [it.arg for it in function.args.args] + stated
@@ -231,6 +236,19 @@ def _only_indexes(function: ast.FunctionDef, parameter: str) -> bool:
         for it in node.slice.elts
     ]
     return all(it in indices for it in nodes if getattr(it, "id", "") == parameter)
+
+
+def _is_stride(function: ast.FunctionDef, parameter: str, value: ast.expr) -> bool:
+    """An int32, as `stride` gives, that only multiplies or stands in a descriptor's list."""
+    if kind_of(value).types != {"int32"}:
+        return False
+    nodes = [it for statement in function.body for it in ast.walk(statement)]
+    uses = [it for it in nodes if getattr(it, "id", "") == parameter]
+    for node in nodes:
+        match node:
+            case ast.BinOp(_, ast.Mult(), last) | ast.List([last, ast.Constant(1)]):
+                uses = [it for it in uses if it is not last]
+    return not uses and parameter.islower()
 
 
 def _strides_of(passed: Arguments, outer: Collection[str]) -> dict[str, str]:
