@@ -16,16 +16,24 @@ def wanted_segments(
     is_long: bool,
     warps: int,
     RESIDENT: int,
-    WAVES: int,
+    FILL: int,
     processors: int,
 ) -> int:
-    """Short ones fill the GPU once. Long ones are cut finer, so that the last to end leave little idle."""
-    places = RESIDENT * processors * (WAVES if is_long else 1)
-    return min(64, places // warps) if is_narrow else 1
+    """Short ones fill the GPU once. Long ones fill FILL quarters of it, so that the last to end leave little idle."""
+    places = RESIDENT * processors * (FILL if is_long else 4) // 4
+    return min(64, max(1, places // warps)) if is_narrow else 1
 
 
 def _tiling(
-    most: int, own: str, warps: str, block: str, held: str, resident: str
+    most: int,
+    narrow: int,
+    fill: int,
+    own: str,
+    warps: str,
+    block: str,
+    held: str,
+    resident: str,
+    ahead: int,
 ) -> list[Knob]:
     return [
         Knob("held_N", f"min({most}, next_power_of_2(N))"),  # by a program
@@ -34,7 +42,7 @@ def _tiling(
         # Segments find every decay twice, so they pay only where a GPU would be far from full.
         Knob(
             "is_narrow",
-            "sequences * channels * slices < 48 * processors",
+            f"sequences * channels * slices < {narrow} * processors",
             (True, False),
         ),
         Knob("is_long", "B * T * channels >= 2 ** 17 * processors"),
@@ -46,10 +54,10 @@ def _tiling(
         Knob("numbers", "BLOCK * OWN * LANES // (32 * WARPS)"),  # of a thread
         Knob("HELD", held, (32, 64, 128)),  # its decays at once
         Knob("TOKENS", tokens),
-        Knob("AHEAD", "3", (2, 3, 4)),
+        Knob("AHEAD", str(ahead), (2, 3, 4)),
         Knob("RESIDENT", resident, (8, 10, 12, 16)),  # warps on an SM
         Knob("REGISTERS", "min(255, 256 // RESIDENT * 8)"),
-        Knob("WAVES", "4", (2, 4, 8)),
+        Knob("FILL", str(fill), (5, 8, 16, 32)),
         Knob(
             "warps", "max(1, slices * sequences * groups * cdiv(width, BLOCK) * WARPS)"
         ),
@@ -60,19 +68,30 @@ def _tiling(
 # Barriers cost more than they share, so a program has one warp where it can.
 FORWARD = _tiling(
     most=256,
+    narrow=48,
+    fill=16,
     own="16 if is_narrow and is_long and N <= 16 else 8",
     warps="max(1, LANES // 2)",
     block="1",
     held="8 * WANTED_OWN",
     resident="8 if HELD > 64 else 12",
+    ahead=3,
 )
 # Each block of channels leaves partial sums as large as B and C, so it is wide, and a large state is cut instead.
-# A narrower one holds more tokens, which pays where time is innermost.
-GRADIENTS = _tiling(
-    most=16,
-    own="4",
-    warps="max(1, LANES // 4)",
-    block="8 if generic and not (SLICED or is_narrow) else 16",
-    held="32",
-    resident="8",
-)
+# A narrower one holds more tokens, which pays in a short call and where time is innermost.
+GRADIENTS = [
+    *_tiling(
+        most=16,
+        narrow=84,
+        fill=5,
+        own="4",
+        warps="max(1, LANES // 4)",
+        block="8 if B * T * channels < 2 ** 14 * processors or generic and not (SLICED or is_narrow) else 16",
+        held="32",
+        resident="8",
+        ahead=4,
+    ),
+    Knob("MOST_LAPS", "4", (1, 4, 8, 16)),
+    Knob("SUM_OWN", "4", (2, 4, 8)),
+    Knob("SUM_LANES", "max(1, held_N // SUM_OWN)"),
+]

@@ -19,7 +19,9 @@ from operation_calls import (
     packed_call,
     randn,
     reference,
+    truth,
 )
+from pipelining import PACKAGE, on_sms
 
 from kernfit import ops
 from kernfit.compat import mamba
@@ -62,6 +64,16 @@ def test_packed_sequences_in_segments(dtype, N):
     given |= dict(cu_seqlens=offsets(*edges), initial_state=randn(3, 32, N))
     given["A"] /= 30
     assert_right(SCAN, given, gradients=True)
+
+
+@pytest.mark.parametrize("D, N", [(80, 16), (48, 20)])
+def test_programs_hand_a_gradient_on(D, N):
+    """One SM has room for fewer programs than there are blocks."""
+    given = call(SCAN, B=2, T=260, D=D, N=N)
+    given["A"] /= 30
+    with on_sms(1, SCAN, "clear_laps"):
+        found = evaluate(PACKAGE.function(SCAN), given, gradients=True)
+    assert_within(SCAN, found, truth(SCAN, given, gradients=True))
 
 
 def test_a_nan_stays_in_its_sequence_and_after_its_token():

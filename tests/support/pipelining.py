@@ -1,4 +1,4 @@
-"""Calls of the kernels in Gluon: in the model of it, or on such a GPU."""
+"""Calls that are planned for a Hopper of so many SMs. Without one, Gluon runs in its model."""
 
 import contextlib
 
