@@ -6,6 +6,7 @@ import transformers
 from conftest import DEVICE
 from tiny_models import (
     KIN,
+    KIN_HERE,
     alone,
     assert_near,
     cached,
@@ -26,16 +27,18 @@ IDS, LENGTHS = tokens(1, 8), [5, 3]
 PACKED = dict(position_ids=positions_of(LENGTHS))
 
 
-@pytest.mark.parametrize("name", KIN)
+@pytest.mark.parametrize("name", KIN_HERE)
 def test_a_packed_batch_trains(name):
-    slow, fast = pair(name)
-    got, wanted = fast.train()(IDS, **PACKED).logits, alone(slow, IDS, LENGTHS)
+    """Or one sequence, where this release's attention takes no more."""
+    (slow, fast), lengths = pair(name), LENGTHS if name in KIN else [sum(LENGTHS)]
+    got = fast.train()(IDS, position_ids=positions_of(lengths)).logits
+    wanted = alone(slow, IDS, lengths)
     assert_near(got, wanted)
     wanted = gradients(slow, wanted.sin().sum())
     assert_near(gradients(fast, got.sin().sum()), wanted, 2e-4)
 
 
-@pytest.mark.parametrize("name", KIN)
+@pytest.mark.parametrize("name", KIN_HERE)
 def test_generating_from_left_padding(name):
     (slow, fast), mask = pair(name), tensor([[0, 0, 1, 1, 1, 1, 1, 1]])
     options = dict(max_new_tokens=2, output_logits=True, return_dict_in_generate=True)

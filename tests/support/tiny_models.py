@@ -115,7 +115,9 @@ KIN = {
         LFM | SLIDING | dict(layer_types=[*LFM["layer_types"], "sliding_attention"]),
     ),
 }
-if not hasattr(transformers, "Qwen4TextConfig"):  # an early release
+KIN_HERE = {name: it for name, it in KIN.items() if hasattr(transformers, it[0])}
+# In an early release the others pass only by the probe, and their attention takes no packed row.
+if not hasattr(transformers, "Qwen4TextConfig"):
     KIN = {it: KIN[it] for it in ("bamba", "zamba2", "lfm2_moe")}
 MAMBA1 = dict(hidden_size=8, num_hidden_layers=1, state_size=4, time_step_rank=3)
 JAMBA = ATTENTION | dict(hidden_size=8, mamba_d_state=4, mamba_dt_rank=3)
@@ -157,7 +159,7 @@ KINDS = ["qwen3_5", "mamba2", "lfm2"]  # one for each module that serves them
 
 
 def config_of(name, **changes):
-    cls, settings = EVERY[name]
+    cls, settings = EVERY.get(name) or KIN_HERE[name]
     return getattr(transformers, cls)(**copy.deepcopy(COMMON | settings | changes))
 
 
