@@ -33,7 +33,7 @@ def _tiling(
     block: str,
     held: str,
     resident: str,
-    ahead: int,
+    ahead: str,
 ) -> list[Knob]:
     return [
         Knob("held_N", f"min({most}, next_power_of_2(N))"),  # by a program
@@ -54,7 +54,7 @@ def _tiling(
         Knob("numbers", "BLOCK * OWN * LANES // (32 * WARPS)"),  # of a thread
         Knob("HELD", held, (32, 64, 128)),  # its decays at once
         Knob("TOKENS", tokens),
-        Knob("AHEAD", str(ahead), (2, 3, 4)),
+        Knob("AHEAD", ahead, (2, 3, 4)),
         Knob("RESIDENT", resident, (8, 10, 12, 16)),  # warps on an SM
         Knob("REGISTERS", "min(255, 256 // RESIDENT * 8)"),
         Knob("FILL", str(fill), (5, 8, 16, 32)),
@@ -75,10 +75,10 @@ FORWARD = _tiling(
     block="1",
     held="8 * WANTED_OWN",
     resident="8 if HELD > 64 else 12",
-    ahead=3,
+    ahead="3",
 )
 # Each block of channels leaves partial sums as large as B and C, so it is wide, and a large state is cut instead.
-# A narrower one holds more tokens, which pays in a short call and where time is innermost.
+# A narrower one holds more tokens, which pays where time is innermost.
 GRADIENTS = [
     *_tiling(
         most=16,
@@ -86,12 +86,10 @@ GRADIENTS = [
         fill=5,
         own="4",
         warps="max(1, LANES // 4)",
-        block="8 if B * T * channels < 2 ** 14 * processors or generic and not (SLICED or is_narrow) else 16",
+        block="8 if generic and not (SLICED or is_narrow) else 16",
         held="32",
         resident="8",
-        ahead=4,
+        ahead="3 if generic else 4",
     ),
     Knob("MOST_LAPS", "4", (1, 4, 8, 16)),
-    Knob("SUM_OWN", "4", (2, 4, 8)),
-    Knob("SUM_LANES", "max(1, held_N // SUM_OWN)"),
 ]
