@@ -37,7 +37,7 @@ def _tiling(
 ) -> list[Knob]:
     return [
         Knob("held_N", f"min({most}, next_power_of_2(N))"),  # by a program
-        Knob("slices", "cdiv(N, held_N)"),
+        Knob("slices", "max(1, cdiv(N, held_N))"),
         Knob("SLICED", "slices > 1"),
         # Segments find every decay twice, so they pay only where a GPU would be far from full.
         Knob(
