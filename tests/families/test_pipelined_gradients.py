@@ -78,3 +78,11 @@ def test_a_thousand_launches_on_a_busy_gpu_give_the_same_bits(family):
         for name, it in first.items():
             differs |= (it != found[name]).any()
     assert not differs
+
+
+def test_key_heads_without_value_heads_get_zeros():
+    q, k, v, g, beta = inputs(1, 70, HV=0)
+    with on_sms(2, RULE, "prepare"):
+        given = dict(q=q, k=k, v=v, g=g, beta=beta, l2norm=True)
+        found = evaluate(PACKAGE.function(RULE), given, gradients=True)
+    assert not found["d_q"].any() and not found["d_k"].any()
