@@ -6,7 +6,7 @@ from conftest import DEVICE
 from operation_calls import BF16, NAN, assert_within, call, evaluate, offsets, truth
 from pipelining import NEEDS_HOPPER, PACKAGE, inputs, on_sms
 
-from kernfit.harness.sampling import relative_error
+from kernfit.harness.sampling import mapped, relative_error
 
 pytestmark = NEEDS_HOPPER
 RULE = "gated_delta_rule"
@@ -44,6 +44,23 @@ def test_heads_of_one_group_in_several_programs():
     given = arguments_of("ssd", 1, 70, 17)
     given |= {it: given[it][:, :, :1] for it in "BC"}
     assert_within("ssd", pipelined("ssd", given), truth("ssd", given, gradients=True))
+
+
+@pytest.mark.parametrize(
+    "family, name", [(RULE, "q"), (RULE, "beta"), ("ssd", "C"), ("ssd", "dt")]
+)
+def test_one_gradient_alone(family, name):
+    given = arguments_of(family, 1, 70, 1) | {"output_final_state": False}
+
+    def of_one(function, wanted):
+        return lambda **every: function(
+            **mapped(torch.Tensor.detach, every) | {wanted: every[wanted]}
+        )
+
+    with on_sms(2, family, "pipelined_gradients"):
+        found = evaluate(of_one(PACKAGE.function(family), name), given, gradients=True)
+    expected = truth(family, given, gradients=True)[f"d_{name}"]
+    assert relative_error(found[f"d_{name}"], expected) < 2e-2
 
 
 def test_steep_gates_on_like_keys_keep_their_digits():

@@ -70,9 +70,11 @@ def test_some_call_launches_each_kernel(job, monkeypatch):
     module = subject.tuned.get(job.architecture, subject.variant.name)
     left = set(kernels(subject.package.module(f"{job.family}.{module}").launch))
     assert left
-    for case in calls(subject):
+    for draw, case in enumerate(calls(subject)):
+        # Some kernels are only for where Gluon does not compile.
+        gpu = subject.gpu("sm_90", 132, 226 * 1024, 90 if draw % 5 else 0)
         try:
-            plan = subject.planner(case)(subject.gpu("sm_90", 132, 226 * 1024, 90))
+            plan = subject.planner(case)(gpu)
         except (RuntimeError, TypeError, ValueError):  # too large, even on `meta`
             continue
         left -= {it.kernel.fn.__name__ for it in plan.launches}
