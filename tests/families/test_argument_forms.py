@@ -16,16 +16,12 @@ from operation_calls import (
     randn,
     tensor_names,
 )
+from seeding import seeded as seeded
 
 from kernfit import ops
 
 C64 = torch.complex64
 BACKWARD_TOO = not GPU  # where it costs no compilation
-
-
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

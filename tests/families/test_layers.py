@@ -9,16 +9,12 @@ import sys
 import pytest
 import torch
 from conftest import DEVICE, ROOT
+from seeding import seeded as seeded
 from torch_calls import TRUTH, assert_close, assert_same, normal, weights, wide
 
 from kernfit import ops
 from kernfit.kernels.diag_ssm import nn as s4d_module
 from kernfit.nn import S4D, SKLinear
-
-
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
 
 
 def trained(function, layer, x):

@@ -6,6 +6,7 @@ import pytest
 import torch
 from conftest import DEVICE
 from pipelining import NEEDS_HOPPER, PACKAGE, inputs, on_sms, rule
+from seeding import seeded as seeded
 from traffic import Layer, integers, serve
 
 from kernfit.harness.running import Runner
@@ -13,11 +14,6 @@ from kernfit.harness.sampling import mapped, relative_error, widened
 from kernfit.templates.gated_delta_rule.reference import reference
 
 pytestmark = NEEDS_HOPPER
-
-
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
 
 
 def truth(*tokens, **keywords):

@@ -5,6 +5,7 @@ import torch
 from conftest import DEVICE
 from operation_calls import BF16, NAN, assert_within, call, evaluate, offsets, truth
 from pipelining import NEEDS_HOPPER, PACKAGE, inputs, on_sms
+from seeding import seeded as seeded
 
 from kernfit.harness.sampling import mapped, relative_error
 
@@ -12,13 +13,8 @@ pytestmark = NEEDS_HOPPER
 RULE = "gated_delta_rule"
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
-def pipelined(family, arguments, sms=2):
-    with on_sms(sms, family, "pipelined_gradients"):
+def pipelined(family, arguments):
+    with on_sms(2, family, "pipelined_gradients"):
         return evaluate(PACKAGE.function(family), arguments, gradients=True)
 
 

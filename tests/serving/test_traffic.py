@@ -3,6 +3,7 @@
 import pytest
 import torch
 from conftest import GPU, ROOT
+from seeding import seeded as seeded
 from traffic import (
     MAX_DRAFTS,
     PUBLISHED,
@@ -19,11 +20,6 @@ from kernfit.harness.running import Runner
 from kernfit.harness.sampling import relative_error
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
-
-
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
 
 
 @pytest.mark.parametrize(
