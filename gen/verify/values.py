@@ -14,7 +14,7 @@ from kernfit.templates._shared.private_triton import is_gluon
 from kernfit.verify.subject import Subject, paths
 
 # Launch code picks its algorithm by how full the GPU would be, so both are tried.
-SM_COUNTS, SM_COUNTS_OF_GLUON = (132, 1), (132, 12)
+SM_COUNTS, SM_COUNTS_OF_GLUON = (132, 1), (132, 12, 1)
 # A few sums can all cancel by chance, and then their relative error says nothing.
 FEW, DRAWS = 64, 8
 TOO_LARGE = "too large for this GPU, where it is never chosen"

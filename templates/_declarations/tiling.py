@@ -47,16 +47,24 @@ def key_slice(CHUNK: int, KEYS: int, PRECISION: str | None) -> int:
     return KEYS if CHUNK == 64 and KEYS <= 128 else 32 if PRECISION == "ieee" else 64
 
 
+def largest_factor(count: int, limit: int) -> int:
+    size = max(1, min(count, limit))
+    while count % size:
+        size -= 1
+    return size
+
+
+def gated_heads(HV: int) -> int:
+    return largest_factor(HV, 16)
+
+
 def head_group(group: int, erases: bool, per_channel: bool, TEAM_LIMIT: int) -> int:
     """The value heads of one key head that a chunk's program takes."""
     if per_channel:
         return 1
     if erases:
         return group
-    size = max(1, min(group, TEAM_LIMIT))
-    while group % size:
-        size -= 1
-    return size
+    return largest_factor(group, TEAM_LIMIT)
 
 
 def columns(
@@ -137,9 +145,17 @@ def _pipeline(fits: str, pays: str, widens: str) -> list[Knob]:
 
 
 DELTA_PIPELINE = [
+    # For `recurrences/delta_rule/fused.py.jinja`. A mixer convolves in `prepare`, and float64 needs a state as it was.
+    Knob(
+        "SOLVES",
+        f"{_ON_HOPPER} and V == 128 and l2norm and not (stages or in_place or per_channel)",
+    ),
     # `prepare` runs on the SMs that the sweep leaves. A mixer's, which convolves, needs more of them.
     # KDA's needs them all, and so goes first.
-    Knob("wanted_sms", "(3 if stages and not per_channel else 2) * sweeps"),
+    Knob(
+        "wanted_sms",
+        "(3 if stages and not per_channel else 2) * sweeps",
+    ),
     Knob("OVERLAPS", "wanted_sms <= processors", (True, False)),
     *_pipeline(
         "V == 128",
@@ -147,13 +163,25 @@ DELTA_PIPELINE = [
         "and 8 * wanted_sms <= (9 if stages and not per_channel else 8) * processors",
         "not per_channel and OVERLAPS and processors < 2 * wanted_sms",
     ),
+    # A head takes one SM. The longest of a few packed sequences may have most of the tokens.
+    Knob(
+        "FUSES",
+        "20 * sweeps >= (38 if packed else 11) * processors and B * T >= 192 * sequences",
+        (True, False),
+    ),
+    Knob("FUSABLE", "SOLVES and FUSES"),
+    Knob("GATED_HEADS", gated_heads),
 ]
-SSD_PIPELINE = _pipeline(
-    "V == 64 and not labelled",
-    "processors < 3 * sweeps and (not packed or sweeps <= 2 * processors)",
-    "False",
-)
-_NO_PIPELINE = (Knob("PIPELINED", "False"), Knob("WIDENS", "False"))
+_NEVER_SOLVES = (Knob("SOLVES", "False"), Knob("FUSABLE", "False"))
+SSD_PIPELINE = [
+    *_pipeline(
+        "V == 64 and not labelled",
+        "processors < 3 * sweeps and (not packed or sweeps <= 2 * processors)",
+        "False",
+    ),
+    *_NEVER_SOLVES,
+]
+_NO_PIPELINE = (Knob("PIPELINED", "False"), Knob("WIDENS", "False"), *_NEVER_SOLVES)
 
 
 def chunks(

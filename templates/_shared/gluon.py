@@ -4,7 +4,7 @@ Triton cannot interpret Gluon. There these modules are empty, until `kernfit ver
 """
 
 import functools
-import importlib
+import pkgutil
 from types import ModuleType
 from typing import Any
 
@@ -17,7 +17,7 @@ def _module(role: str) -> Any:
     name, renamed = GLUON[role]
     module = ModuleType(name)
     if not interpreting():
-        own = vars(importlib.import_module(name))
+        own = vars(pkgutil.resolve_name(name))
         vars(module).update({new: own[old] for new, old in renamed if old in own} | own)
     return module
 
@@ -30,5 +30,6 @@ def _modelled(function: Any = None, **options: Any) -> Any:
     return kernel
 
 
-gluon, gl, hopper, mbarrier, cpasync, tma = map(_module, GLUON)
+gluon, gl, hopper, smem = map(_module, ("gluon", "gl", "hopper", "smem"))
+mbarrier, cpasync, tma = map(_module, ("mbarrier", "cpasync", "tma"))
 vars(gluon).setdefault("jit", _modelled)

@@ -29,6 +29,7 @@ _OLDEST = triton.__version__.startswith("3.6.")
 RETURNS_CONSTANTS = hasattr(CodeGenerator, "decide_return_type")
 # Gluon's modules, each with the names that have changed since 3.6: the new, and the old.
 _GLUON, _HOPPER = "triton.experimental.gluon", "language.nvidia.hopper"
+_SHARED = "shared_memory_descriptor"
 _COPIES = (
     "async_load async_copy_global_to_shared",
     "async_store async_copy_shared_to_global",
@@ -39,6 +40,7 @@ GLUON = {
     "hopper": (f"{_GLUON}.{_HOPPER}", []),
     "mbarrier": (f"{_GLUON}.{_HOPPER}.mbarrier", []),
     "cpasync": (f"{_GLUON}.language.nvidia.ampere.async_copy", [_COPIES[0].split()]),
+    "smem": (f"{_GLUON}.language:{_SHARED}", [["reinterpret", "_reinterpret"]]),
     "tma": (f"{_GLUON}.{_HOPPER}.tma", [it.split() for it in _COPIES]),
 }
 
@@ -146,7 +148,8 @@ def load(compiled: Any, programs: int) -> tuple[Method, Method, list[Any]]:
     """Two ways to launch, and the arguments that come before the kernel's own.
 
     `run(*arguments)` is quick, and `hooked(arguments)` calls a profiler's hooks. Raises
-    `OutOfResources`, or `TooManyThreads` where Triton would not.
+    `OutOfResources`, or `TooManyThreads` where Triton would not. Both return the memory of the
+    kernel's descriptors, to be held while launches follow that may run beside it.
     """
     _load_alone(compiled)
     run, unwrapped = compiled.run, []
@@ -169,29 +172,32 @@ def load(compiled: Any, programs: int) -> tuple[Method, Method, list[Any]]:
     head = [programs, 1, 1, 0, compiled.function, *unwrapped]
     head += [compiled.packed_metadata, None, None, None]
 
-    def hooked(args: list[Any]) -> None:  # which also keeps the kernel alive
+    def hooked(args: list[Any]) -> Any:  # which also keeps the kernel alive
         launch = compiled[args[PROGRAMS], 1, 1]
-        _with_scratch(launch, *args[len(head) :], stream=args[STREAM])
+        return _with_scratch(launch, *args[len(head) :], stream=args[STREAM])
 
     return run, hooked, head
 
 
-def _giving_scratch(launch: Method, size: int, *args: Any) -> None:
+def _giving_scratch(launch: Method, size: int, *args: Any) -> Any:
     """`size` bytes for each program's tensor descriptors."""
     scratch = _allocate(size * args[PROGRAMS])
     launch(*args[:_SCRATCH], scratch.data_ptr(), *args[_SCRATCH + 1 :])
+    return scratch
 
 
-def _with_scratch(launch: Method, *args: Any, **options: Any) -> None:
+def _with_scratch(launch: Method, *args: Any, **options: Any) -> Any:
     """Tensor descriptors need memory. The user's own allocator is left as it is."""
-    token = _allocator.set(_allocate)
+    made: dict[int, torch.Tensor] = {}
+    token = _allocator.set(lambda size, *_: made.setdefault(len(made), _allocate(size)))
     try:
         launch(*args, **options)
     finally:
         _allocator.reset(token)
+    return made
 
 
-def _allocate(size: int, *_: Any) -> torch.Tensor:
+def _allocate(size: int) -> torch.Tensor:
     return empty_on_gpu((size,), (1,), torch.uint8)
 
 

@@ -21,10 +21,19 @@ def truth(*tokens, **keywords):
     return reference(*map(widened, tokens), l2norm=True, **wide)
 
 
-@pytest.mark.parametrize("sms", [16, 32], ids=["two groups", "one group"])
-def test_packed_sequences_keep_apart(sms):
+@pytest.mark.parametrize(
+    "sms, longest, kernel",
+    [
+        (16, 480, "solve_ahead"),
+        (32, 960, "solve_ahead"),
+        (4, 2000, "fused_sweep"),
+        (76, 4100, "pipelined_transitions"),
+    ],
+    ids=["two groups", "one group", "fused", "segments"],
+)
+def test_packed_sequences_keep_apart(sms, longest, kernel):
     """One is empty, one is NaN, and no sequence has the last tokens."""
-    lengths = [70, 0, 3, 30 * sms]
+    lengths = [70, 0, 3, longest]
     edges = integers([0, *accumulate(lengths)])
     tokens = inputs(1, sum(lengths) + 5)
     states = dict(initial_state=torch.randn(4, 2, 128, 128, device=DEVICE))
@@ -32,7 +41,7 @@ def test_packed_sequences_keep_apart(sms):
     expected, final = truth(*tokens, **states)
     for it in tokens[:3]:
         it[:, 70:73] = torch.nan
-    with on_sms(sms):
+    with on_sms(sms, kernel=kernel):
         o, state = rule(*tokens, **states)
     clean = torch.arange(o.shape[1], device=DEVICE).add(-70).div(3).floor() != 0
     assert relative_error(o[:, clean], expected[:, clean]) < 1e-2
@@ -48,6 +57,38 @@ def test_a_batch_of_rows(per_channel):
     with on_sms(16):
         o, _ = rule(*tokens)
     assert relative_error(o, truth(*tokens)[0]) < 1e-2
+
+
+@pytest.mark.parametrize(
+    "sms, T, kernel", [(2, 530, "fused_sweep"), (20, 5200, "pipelined_transitions")]
+)
+def test_rows_end_in_their_states(sms, T, kernel):
+    tokens = inputs(1, T)
+    with on_sms(sms, kernel=kernel):
+        found = rule(*tokens, output_final_state=True)
+    expected = truth(*tokens, output_final_state=True)
+    assert max(map(relative_error, found, expected)) < 1e-2
+
+
+def test_heads_that_lie_apart_are_prepared_in_triton():
+    tokens = inputs(1, 300, 2, 2)
+    tokens[0] = tokens[0].transpose(1, 2).contiguous().transpose(1, 2)
+    with on_sms(12, kernel="prepare_ahead"):
+        o, _ = rule(*tokens)
+    assert relative_error(o, truth(*tokens)[0]) < 1e-2
+
+
+@pytest.mark.parametrize("sms, kernel", [(2, "fused_sweep"), (12, "solve_ahead")])
+@pytest.mark.parametrize("noise, beta", [(0.003, 0.9), (0.5, 2.0), (30, 1e-7)])
+def test_hard_heads_go_to_float64(sms, kernel, noise, beta):
+    """Keys that are nearly equal, or alike and reflected. A small β is not hard."""
+    q, k, v, g, betas = inputs(1, 512)
+    k = torch.randn(128, device=DEVICE).bfloat16() + noise * k
+    tokens = q, k, v, g * 0, torch.full_like(betas, beta)
+    with on_sms(sms, kernel=kernel):
+        found = rule(*tokens, output_final_state=True)
+    errors = [*map(relative_error, found, truth(*tokens, output_final_state=True))]
+    assert max(errors) < 1e-2 and (errors[1] < 1e-5) == (beta > 0.5)
 
 
 @pytest.mark.parametrize(
@@ -112,11 +153,21 @@ def test_the_portable_kernels_step_in():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("B, T", [(1, 4000), (2, 2000)])
-def test_a_thousand_launches_on_a_busy_gpu_give_the_same_bits(B, T):
-    tokens, beside = inputs(B, T, 16, 32), torch.cuda.Stream()
+@pytest.mark.parametrize(
+    "sizes, kernel",
+    [
+        ((1, 4000, 16, 32), "solve_ahead"),
+        ((2, 2000, 16, 32), "solve_ahead"),
+        ((4, 1000, 16, 32), "fused_sweep"),
+        ((1, 9000, 2, 8), "pipelined_transitions"),
+    ],
+)
+def test_a_thousand_launches_on_a_busy_gpu_give_the_same_bits(sizes, kernel):
+    tokens, beside = inputs(*sizes), torch.cuda.Stream()
     square = torch.randn(2048, 2048, device=DEVICE, dtype=torch.bfloat16)
-    with on_sms(torch.cuda.get_device_properties(0).multi_processor_count):
+    with on_sms(
+        torch.cuda.get_device_properties(0).multi_processor_count, kernel=kernel
+    ):
         first = rule(*tokens, output_final_state=True)
     differs = torch.zeros((), dtype=torch.bool, device=DEVICE)
     for _ in range(1000):

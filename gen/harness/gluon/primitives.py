@@ -152,6 +152,9 @@ class Model:
     def hopper_fence_async_shared(self) -> None:
         """All memory is coherent here."""
 
+    def hopper_mma_v2(self, a: Any, b: Any, total: Any) -> Any:
+        return tl.dot(a, b, total, out_dtype=total.dtype)
+
     def hopper_warpgroup_mma(
         self, a: Any, b: Shared, total: Any, use_acc: Any = True, is_async: Any = False
     ) -> Any:
@@ -192,6 +195,7 @@ def fill(gluon: ModuleType) -> None:
         if module:
             setattr(getattr(gluon, module), function, getattr(_model(), name))
     gluon.gl.allocate_shared_memory = Shared.allocated
+    gluon.smem.reinterpret = Shared.reinterpret
     gluon.tma.make_tensor_descriptor = _Descriptor
     gluon.mbarrier.MBarrierLayout = _layout
     vars(gluon.gl)["__getattr__"] = _of_triton

@@ -46,8 +46,20 @@ class Shared:
     def permute(self, order: Sequence[Any]) -> Self:
         return replace(self, data=self.data.transpose([*map(number, order)]))
 
+    def reshape(self, shape: Sequence[Any]) -> Self:
+        return replace(self, data=self.data.reshape([*map(number, shape)], copy=False))
+
+    def reinterpret(self, dtype: Any, shape: Sequence[Any], _: Any) -> Self:
+        dtype = getattr(dtype, "value", dtype)
+        data = self.data.view(seam("numpy dtype")(dtype))
+        return replace(self, data=data, dtype=dtype).reshape(shape)
+
+    @property
+    def shape(self) -> list[int]:
+        return list(self.data.shape)
+
     def load(self, _: Any = None) -> Any:
-        kind = tl.block_type(self.dtype, list(self.data.shape))
+        kind = tl.block_type(self.dtype, self.shape)
         return tl.tensor(seam("handle")(self.data.copy(), self.dtype), kind)
 
     def store(self, tile: Any) -> None:

@@ -27,7 +27,7 @@ from kernfit.specialize.syntax import Note, code, is_docstring
 from kernfit.templates._shared.assumptions import MultipleOf
 
 HOST_HELPERS = ("bit_length", "cdiv", "itemsize", "next_power_of_2")
-GLUON_MODULES = ("cpasync", "gl", "gluon", "hopper", "mbarrier", "tma")
+GLUON_MODULES = ("cpasync", "gl", "gluon", "hopper", "mbarrier", "smem", "tma")
 GLOBALS = {"tl", *GLUON_MODULES, *HOST_HELPERS, *vars(builtins)}
 
 

@@ -123,14 +123,14 @@ def _launches(it: Launcher, count: int, name: Name) -> Iterator[str]:
         else:
             yield f"p{operand} = 0"  # a workspace may hold only empty scratch
     yield f"stream = {name(current_stream)}({device})"
-    for run, _, template, addresses in it.steps:
+    for step, (run, _, template, addresses) in enumerate(it.steps):
         known = {STREAM: "stream"}
         for position, operand, offset in addresses:
             known[position] = (
                 f"p{operand} + {name(offset)}" if offset else f"p{operand}"
             )
         args = (known.get(at) or name(arg) for at, arg in enumerate(template))
-        yield f"{name(run)}({', '.join(args)})"
+        yield f"held{step} = {name(run)}({', '.join(args)})"
     yield f"made = [{', '.join(made[:-1])}]"  # the last is the workspace
 
 

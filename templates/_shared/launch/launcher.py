@@ -119,13 +119,10 @@ class Launcher:
     def replay(self, pointers: list[int]) -> None:
         """Launch on the current stream, given the address of each operand."""
         stream = current_stream(self.index)
-        slowly = profiled()
+        slowly, held = profiled(), []
         for run, hooked, template, addresses in self.steps:
             args = template.copy()
             args[STREAM] = stream
             for position, operand, offset in addresses:
                 args[position] = pointers[operand] + offset
-            if slowly:
-                hooked(args)
-            else:
-                run(*args)
+            held.append(hooked(args) if slowly else run(*args))
