@@ -70,6 +70,25 @@ def properties(*holding: str, optional: str = "") -> list[Declaration]:
     return [*always(held), *never(" ".join(absent))]
 
 
+_PACKING: list[Declaration] = [
+    Size("edges", "length of cu_seqlens", samples=(5, 2), typical=9, varies=True),
+    Size("pool_size", "states to choose from", samples=(5,), typical=128, varies=True),
+    Flag("packed", "cu_seqlens is given"),
+    Flag("in_place", "state is given", partner="remembers"),
+    Flag("pooled", "slots is given"),
+]
+_SLOTS: list[Declaration] = [
+    Dtype("state_dtype", "of the state that is given", default="float32"),
+    Dtype("offsets", "of cu_seqlens", ("int32", "int64")),
+    Dtype("slots_dtype", "of slots", ("int32", "int64")),
+    Rule("not packed or B == 1", "the batch size is {B}; expected 1 with cu_seqlens"),
+    Rule(
+        "not packed or edges > 0", "cu_seqlens is empty; expected at least one offset"
+    ),
+    DerivedSize("sequences", "edges - 1 if packed else B"),
+    DerivedSize("pool_rows", "pool_size if pooled else sequences"),
+]
+BATCHING = [*_PACKING, *_SLOTS]  # for a recurrence without heads
 HEADS: list[Declaration] = [
     Size("B", "batch", samples=(2, 1), typical=4, varies=True),
     Size("T", "tokens", samples=(70, 3), reaches=(1030,), typical=4096, varies=True),
@@ -77,33 +96,14 @@ HEADS: list[Declaration] = [
     Size("HV", "heads of v", samples=(2, 1), typical=32),
     Size("K", "size of a query and a key", samples=(40, 5), typical=128, maximum=256),
     Size("V", "size of a value", samples=(20, 70), typical=128, maximum=512),
-    Size("edges", "length of cu_seqlens", samples=(5, 2), typical=9, varies=True),
-    Size("pool_size", "states to choose from", samples=(5,), typical=128, varies=True),
-    Flag("packed", "cu_seqlens is given"),
-    Flag("in_place", "state is given", partner="remembers"),
-    Flag("pooled", "slots is given"),
-    Flag("precision", "of fp32 products", (None, "split", "ieee", "tf32")),
-    Dtype("state_dtype", "of the state that is given", default="float32"),
-    Dtype("offsets", "of cu_seqlens", ("int32", "int64")),
-    Dtype("slots_dtype", "of slots", ("int32", "int64")),
     Rule(
         "HV % H == 0 if H else HV == 0",
         "there are {HV} value heads; expected a multiple of the {H} key heads",
     ),
-    Rule("not packed or B == 1", "the batch size is {B}; expected 1 with cu_seqlens"),
-    Rule(
-        "not packed or edges > 0", "cu_seqlens is empty; expected at least one offset"
-    ),
     DerivedSize("group", "HV // max(1, H)"),
-    DerivedSize("sequences", "edges - 1 if packed else B"),
-    DerivedSize("pool_rows", "pool_size if pooled else sequences"),
-]
-# Those of them that a recurrence without heads has too.
-BATCHING = [
-    it
-    for it in HEADS
-    if getattr(it, "name", "") not in "B T H HV K V precision group".split()
-    and "HV" not in getattr(it, "expression", "")
+    *_PACKING,
+    Flag("precision", "of fp32 products", (None, "split", "ieee", "tf32")),
+    *_SLOTS,
 ]
 # The delta rule holds a key head's gates in one tile, and thousands take minutes to compile.
 FEW_VALUE_HEADS = Rule(

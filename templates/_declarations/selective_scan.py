@@ -3,8 +3,8 @@
 from kernfit.spec import Knob
 
 
-def lanes(held_N: int, WANTED_OWN: int) -> int:
-    return min(16, max(1, held_N // WANTED_OWN))
+def lanes(SLICE: int, WANTED_OWN: int) -> int:
+    return min(16, max(1, SLICE // WANTED_OWN))
 
 
 def tokens(T: int, packed: bool, sequences: int, HELD: int, numbers: int) -> int:
@@ -36,8 +36,8 @@ def _tiling(
     ahead: str,
 ) -> list[Knob]:
     return [
-        Knob("held_N", f"min({most}, next_power_of_2(N))"),  # by a program
-        Knob("slices", "max(1, cdiv(N, held_N))"),
+        Knob("SLICE", f"min({most}, next_power_of_2(N))"),  # by a program
+        Knob("slices", "max(1, cdiv(N, SLICE))"),
         Knob("SLICED", "slices > 1"),
         # Segments find every decay twice, so they pay only where a GPU would be far from full.
         Knob(
@@ -48,10 +48,10 @@ def _tiling(
         Knob("is_long", "B * T * channels >= 2 ** 17 * processors"),
         Knob("WANTED_OWN", own, (2, 4, 8, 16)),
         Knob("LANES", lanes),
-        Knob("OWN", "held_N // LANES"),
+        Knob("OWN", "SLICE // LANES"),
         Knob("WARPS", warps, (1, 2, 4)),
         Knob("BLOCK", f"max({block}, 32 * WARPS // LANES)", (8, 16, 32, 64)),
-        Knob("numbers", "BLOCK * OWN * LANES // (32 * WARPS)"),  # of a thread
+        Knob("numbers", "BLOCK * SLICE // (32 * WARPS)"),  # of a thread
         Knob("HELD", held, (32, 64, 128)),  # its decays at once
         Knob("TOKENS", tokens),
         Knob("AHEAD", ahead, (2, 3, 4)),
@@ -91,5 +91,5 @@ GRADIENTS = [
         resident="8",
         ahead="3 if generic else 4",
     ),
-    Knob("MOST_LAPS", "4", (1, 4, 8, 16)),
+    Knob("MOST_PARTS", "4", (1, 4, 8, 16)),
 ]

@@ -71,7 +71,7 @@ def test_programs_hand_a_gradient_on(D, N):
     """One SM has room for fewer programs than there are blocks."""
     given = call(SCAN, B=2, T=260, D=D, N=N)
     given["A"] /= 30
-    with on_sms(1, SCAN, "clear_laps"):
+    with on_sms(1, SCAN, "clear_tickets"):
         found = evaluate(PACKAGE.function(SCAN), given, gradients=True)
     assert_within(SCAN, found, truth(SCAN, given, gradients=True))
 
