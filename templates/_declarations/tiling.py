@@ -130,45 +130,42 @@ def strip(
 _ON_HOPPER = "not generic and dtype == bfloat16 and PRECISION is None and K == 128 and gluon_capability == 90"
 
 
-def _pipeline(fits: str, pays: str, widens: str) -> list[Knob]:
-    """For `chunks/pipelined_sweep.py.jinja`."""
+def _pipeline(fits: str, pays: str, widens: str, instead: str = "False") -> list[Knob]:
+    """For `chunks/pipelined_sweep.py.jinja`. Where `instead` holds, another schedule in Gluon is used."""
     # It takes a while to start. A mixer's also keeps a batch's steps from running beside it.
     starts = "(16 if stages and erases else 7) * processors * swept + (64 * sequences if stages else 0)"
     return [
-        Knob("PIPELINES", f"{starts} <= B * T and {pays}", (True, False)),
+        Knob("PIPELINES", f"{starts} <= B * T and {pays} or {instead}", (True, False)),
         Knob(
             "PIPELINED",
-            f"{_ON_HOPPER} and {fits} and PIPELINES and not batch_invariant",
+            f"{_ON_HOPPER} and {fits} and PIPELINES and not (batch_invariant or {instead})",
         ),
         Knob("WIDENS", widens),
     ]
 
 
+# What `recurrences/delta_rule/fused.py.jinja` serves. A mixer convolves in `prepare`,
+# and a head that is done again in float64 needs its state as it was.
+_SOLVABLE = "V == 128 and l2norm and not (stages or in_place or per_channel)"
 DELTA_PIPELINE = [
-    # For `recurrences/delta_rule/fused.py.jinja`. A mixer convolves in `prepare`, and float64 needs a state as it was.
-    Knob(
-        "SOLVES",
-        f"{_ON_HOPPER} and V == 128 and l2norm and not (stages or in_place or per_channel)",
-    ),
-    # `prepare` runs on the SMs that the sweep leaves. A mixer's, which convolves, needs more of them.
-    # KDA's needs them all, and so goes first.
-    Knob(
-        "wanted_sms",
-        "(3 if stages and not per_channel else 2) * sweeps",
-    ),
-    Knob("OVERLAPS", "wanted_sms <= processors", (True, False)),
-    *_pipeline(
-        "V == 128",
-        "processors < (12 if T < 4096 else 9) * sweeps "
-        "and 8 * wanted_sms <= (9 if stages and not per_channel else 8) * processors",
-        "not per_channel and OVERLAPS and processors < 2 * wanted_sms",
-    ),
     # A head takes one SM. The longest of a few packed sequences may have most of the tokens.
     Knob(
         "FUSES",
         "20 * sweeps >= (38 if packed else 11) * processors and B * T >= 192 * sequences",
         (True, False),
     ),
+    # `prepare` runs on the SMs that the sweep leaves. A mixer's, which convolves, needs more of them.
+    # KDA's needs them all, and so goes first.
+    Knob("wanted_sms", "(3 if stages and not per_channel else 2) * sweeps"),
+    Knob("OVERLAPS", "wanted_sms <= processors", (True, False)),
+    *_pipeline(
+        "V == 128",
+        "processors < (12 if T < 4096 else 9) * sweeps "
+        "and 8 * wanted_sms <= (9 if stages and not per_channel else 8) * processors",
+        "not per_channel and OVERLAPS and processors < 2 * wanted_sms",
+        instead=f"{_SOLVABLE} and (FUSES or 9 * sweeps <= processors and T >= 4096)",
+    ),
+    Knob("SOLVES", f"{_ON_HOPPER} and {_SOLVABLE} and PIPELINES"),
     Knob("FUSABLE", "SOLVES and FUSES"),
     Knob("GATED_HEADS", gated_heads),
 ]

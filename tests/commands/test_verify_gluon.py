@@ -18,6 +18,9 @@ REFERENCE = "def reference(x):\n    return 2 * x\n"
 FULL = "        mbarrier.wait(full.index(n % 2), n // 2 & 1)\n"
 FREE = "        mbarrier.wait(free.index(n % 2), n // 2 & 1 ^ 1)\n"
 ARRIVE = "        mbarrier.arrive(free.index(n % 2))\n"
+PAUSE = """    pause = gl.allocate_shared_memory(int64, [1, 1], mbarrier.MBarrierLayout())
+    mbarrier.init(pause.index(0), count=1)
+"""
 
 
 def project(folder, *changes):
@@ -40,9 +43,9 @@ def test_the_example_passes_and_runs_anywhere(tmp_path):
 @pytest.mark.parametrize(
     "changes, problem",
     [
-        ([(FULL, "")], "result has error|an arrival at a barrier"),
+        ([(FULL, "")], "work reads a copy that it has not waited for"),
         ([(FREE, "")], "an arrival at a barrier"),
-        ([(ARRIVE, ""), (FULL, FULL + ARRIVE)], "result has error"),
+        ([(ARRIVE, ""), (FULL, FULL + ARRIVE)], "work reads a copy that it has not"),
         ([(ARRIVE, "")], "a deadlock: all wait of feed, the kernel, work"),
         ([("32 * 64 * 4", "32 * 64 * 8")], "a deadlock"),
         ([("[rows, 64], [stride", "[rows + 1, 64], [stride")], "load out of bounds"),
@@ -70,6 +73,25 @@ def test_a_threads_copy_lands_when_it_is_waited_for(tmp_path, waits):
         (FULL, FULL * waits),
     )
     assert bool(own.problems()) != waits
+
+
+@pytest.mark.skipif(GPU, reason="a GPU may have the copy in time")
+@pytest.mark.parametrize("reader", [FULL, ""])
+def test_a_copy_that_only_another_partition_waits_for(tmp_path, reader):
+    """The model then has the right values in time, as a GPU most often does."""
+    load = re.search(r" +tma.async_load.*\n", KERNELS)[0]
+    stall = "        mbarrier.arrive(pause.index(0))\n"
+    own = project(
+        tmp_path,
+        (load, load + "        mbarrier.wait(full.index(n % 2), n // 2 & 1)  # too\n"),
+        (FULL, stall * 2 + reader),
+        ("def work(ring, full, free)", "def work(ring, full, free, pause)"),
+        ("(work, (ring, full, free))", "(work, (ring, full, free, pause))"),
+        ("    gl.warp_specialize", PAUSE + "    gl.warp_specialize"),
+    )
+    problems = own.problems()
+    assert bool(problems) != bool(reader)
+    assert all("work reads a copy that it has not waited" in it for it in problems)
 
 
 def test_a_partition_must_be_a_pair(tmp_path):

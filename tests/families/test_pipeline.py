@@ -163,7 +163,8 @@ def test_the_portable_kernels_step_in():
     ],
 )
 def test_a_thousand_launches_on_a_busy_gpu_give_the_same_bits(sizes, kernel):
-    tokens, beside = inputs(*sizes), torch.cuda.Stream()
+    """Other inputs come between, or stale scratch would hold the right numbers."""
+    tokens, others, beside = inputs(*sizes), inputs(*sizes), torch.cuda.Stream()
     square = torch.randn(2048, 2048, device=DEVICE, dtype=torch.bfloat16)
     with on_sms(
         torch.cuda.get_device_properties(0).multi_processor_count, kernel=kernel
@@ -173,6 +174,7 @@ def test_a_thousand_launches_on_a_busy_gpu_give_the_same_bits(sizes, kernel):
     for _ in range(1000):
         with torch.cuda.stream(beside):
             square @ square
+        rule(*others, output_final_state=True)
         for a, b in zip(first, rule(*tokens, output_final_state=True), strict=True):
             differs |= (a != b).any()
     assert not differs

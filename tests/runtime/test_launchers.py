@@ -59,6 +59,8 @@ def test_the_driver_is_given_what_triton_would_give_it(tmp_path):
         assert it["ours"] == it["hooked"] == it["theirs"], it["kernel"]
         assert it["ours"][1] == stub_driver.STREAM and it["ours"][-1]
         assert it["exits"] == 1
+        # A kernel that starts beside the last must not get its descriptors' memory.
+        assert it["held"] == (2 if it["scratch"] else 0)
     assert any(it["scratch"] for it in launches)
     (grid, *_, kernel, _), second, third = (it["ours"] for it in launches[:3])
     assert grid != second[0] and kernel == second[3] != third[3]

@@ -10,6 +10,7 @@ import json
 import re
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -114,6 +115,20 @@ class Recorder:
         return self.launches.pop()
 
 
+class Scratch:
+    """Its address tells its size."""
+
+    alive, most = weakref.WeakSet(), 0
+
+    def __init__(self, size, *_):
+        self.size = size
+        Scratch.alive.add(self)
+        Scratch.most = len(Scratch.alive)
+
+    def data_ptr(self):
+        return (1 << 40) + self.size
+
+
 def compare(recorder, config, family, given):
     """For each launch of a typical call: ours, ours under a profiler's hook, and Triton's."""
     import torch
@@ -133,12 +148,8 @@ def compare(recorder, config, family, given):
     launcher = dispatcher.choose(call, None).run
     pointers = [(1 + it) << 32 for it in range(40)]
 
-    def scratch(size, *_):
-        """Its address tells its size."""
-        return SimpleNamespace(data_ptr=lambda: (1 << 40) + size)
-
-    triton.set_allocator(scratch)
-    package.runtime("private_triton")._allocate = scratch
+    triton.set_allocator(Scratch)
+    package.runtime("private_triton")._allocate = Scratch
 
     def real(arg):
         if not isinstance(arg, package.runtime("plan").Buffer):
@@ -159,7 +170,10 @@ def compare(recorder, config, family, given):
         triton.knobs.runtime.launch_exit_hook.add(exits.append)
         hooked = recorder.of(lambda: launcher.replay(pointers), compiled)
         triton.knobs.runtime.launch_exit_hook.remove(exits.append)
+        launcher.steps, Scratch.most = [step, step], 0
+        recorder.of(lambda: launcher.replay(pointers), compiled)
         yield dict(
+            held=Scratch.most,
             kernel=compiled.name,
             scratch=compiled.metadata.global_scratch_size,
             ours=ours,

@@ -9,6 +9,7 @@ from typing import Any
 
 import triton.language as tl
 
+from kernfit.harness.gluon.ordering import Clock, Copies
 from kernfit.harness.gluon.shared import Barrier, Shared, number
 from kernfit.harness.gluon.turns import ScheduleFault, Turns
 from kernfit.templates._shared.private_triton import Method, wrap
@@ -18,6 +19,7 @@ from kernfit.templates._shared.private_triton import Method, wrap
 class _Program:
     turns: Turns = field(default_factory=Turns)
     barriers: dict[int, Barrier] = field(default_factory=dict)
+    copies: Copies = field(default_factory=Copies)
 
 
 @dataclass
@@ -67,6 +69,21 @@ class Model:
             raise ScheduleFault("a barrier is used before mbarrier.init")
         return self._program.barriers[shared.address]
 
+    def _arrive(self, barrier: Shared, count: int, expected_bytes: int = 0) -> None:
+        known = self._program.turns.current.known
+        self._barrier(barrier).arrive(known, count, expected_bytes)
+
+    def _note_copy(self, to: Shared, barrier: Shared) -> None:
+        phase = self._barrier(barrier).phases + 1
+        self._program.copies.note(to.data, barrier.address, phase)
+
+    def _check_read(self, data: Any) -> None:
+        own = self._program.turns.current
+        self._program.copies.check(data, own.name, own.known)
+
+    def gl_allocate_shared_memory(self, dtype: Any, shape: Any, _: Any) -> Shared:
+        return Shared.allocated(dtype, shape, self._check_read)
+
     def gl_arange(self, start: Any, end: Any, layout: Any = None) -> Any:
         return tl.arange(start, end)
 
@@ -90,19 +107,24 @@ class Model:
 
     def mbarrier_expect(self, barrier: Shared, size: Any, pred: Any = True) -> None:
         if pred:
-            self._barrier(barrier).arrive(1, number(size))
+            self._arrive(barrier, 1, number(size))
 
     def mbarrier_arrive(
         self, barrier: Shared, count: Any = 1, pred: Any = True
     ) -> None:
         if pred:
-            self._barrier(barrier).arrive(number(count))
+            self._arrive(barrier, number(count))
             self._program.turns.pause()  # so that what was freed too early is taken
 
     def mbarrier_wait(self, barrier: Shared, phase: Any, pred: Any = True) -> None:
-        has_ended = functools.partial(self._barrier(barrier).has_ended, number(phase))
-        if pred and not has_ended():
-            self._program.turns.pause(has_ended)
+        if not pred:
+            return
+        it = self._barrier(barrier)
+        if not it.has_ended(number(phase)):
+            self._program.turns.pause(functools.partial(it.has_ended, number(phase)))
+        self._program.turns.current.known |= it.known | Clock(
+            {barrier.address: it.phases}
+        )
 
     def tma_async_load(
         self,
@@ -119,13 +141,15 @@ class Model:
 
         if pred:
             to.spoil()
+            self._note_copy(to, barrier)
             self._barrier(barrier).copies.append(copy)
 
     def cpasync_async_load(self, to: Shared, pointers: Any, mask: Any = None) -> None:
         other = None if mask is None else 0
         to.spoil()
-        copies = self._program.turns.current.copies
-        copies.append(lambda: to.store(tl.load(pointers, mask=mask, other=other)))
+        own = self._program.turns.current
+        own.targets.append(to)
+        own.copies.append(lambda: to.store(tl.load(pointers, mask=mask, other=other)))
 
     def cpasync_mbarrier_arrive(self, barrier: Shared, increment_count: Any) -> None:
         """Each thread of a warp group arrives, once its copies have landed."""
@@ -133,13 +157,15 @@ class Model:
             raise ScheduleFault("increment_count=True is not modelled")
         own = self._program.turns.current
         started, own.copies = own.copies, deque()
+        while own.targets:
+            self._note_copy(own.targets.pop(), barrier)
 
         def land() -> int:
             _finish(started, 0)
             return 1
 
         self._barrier(barrier).copies.append(land)
-        self._barrier(barrier).arrive(128, 1)
+        self._arrive(barrier, 128, 1)
 
     def tma_async_store(self, rows: _Descriptor, start: Any, source: Shared) -> None:
         pointers, mask = rows.cells(start)
@@ -194,7 +220,6 @@ def fill(gluon: ModuleType) -> None:
         module, _, function = name.partition("_")
         if module:
             setattr(getattr(gluon, module), function, getattr(_model(), name))
-    gluon.gl.allocate_shared_memory = Shared.allocated
     gluon.smem.reinterpret = Shared.reinterpret
     gluon.tma.make_tensor_descriptor = _Descriptor
     gluon.mbarrier.MBarrierLayout = _layout

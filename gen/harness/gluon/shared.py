@@ -7,6 +7,7 @@ from typing import Any, Self
 import numpy as np
 import triton.language as tl
 
+from kernfit.harness.gluon.ordering import Clock
 from kernfit.harness.gluon.turns import ScheduleFault
 from kernfit.templates._shared.private_triton import seam
 
@@ -22,12 +23,15 @@ class Shared:
 
     data: Any
     dtype: Any
+    check_read: Callable[[Any], None]
 
     @classmethod
-    def allocated(cls, dtype: Any, shape: Sequence[Any], _: Any) -> Self:
+    def allocated(
+        cls, dtype: Any, shape: Sequence[Any], check_read: Callable[[Any], None]
+    ) -> Self:
         dtype = getattr(dtype, "value", dtype)
         data = np.empty([*map(number, shape)], seam("numpy dtype")(dtype))
-        (shared := cls(data, dtype)).spoil()
+        (shared := cls(data, dtype, check_read)).spoil()
         return shared
 
     def spoil(self) -> None:
@@ -47,7 +51,7 @@ class Shared:
         return replace(self, data=self.data.transpose([*map(number, order)]))
 
     def reshape(self, shape: Sequence[Any]) -> Self:
-        return replace(self, data=self.data.reshape([*map(number, shape)], copy=False))
+        return replace(self, data=self.data.reshape([*map(number, shape)]))
 
     def reinterpret(self, dtype: Any, shape: Sequence[Any], _: Any) -> Self:
         dtype = getattr(dtype, "value", dtype)
@@ -59,6 +63,7 @@ class Shared:
         return list(self.data.shape)
 
     def load(self, _: Any = None) -> Any:
+        self.check_read(self.data)
         kind = tl.block_type(self.dtype, self.shape)
         return tl.tensor(seam("handle")(self.data.copy(), self.dtype), kind)
 
@@ -81,8 +86,12 @@ class Barrier:
     arrivals: int = 0
     missing_bytes: int = 0
     copies: list[Callable[[], int]] = field(default_factory=list)
+    # What the arrivals knew: those of this phase, and of all that have ended.
+    arriving: Clock = field(default_factory=Clock)
+    known: Clock = field(default_factory=Clock)
 
-    def arrive(self, count: int, expected_bytes: int = 0) -> None:
+    def arrive(self, known: Clock, count: int, expected_bytes: int = 0) -> None:
+        self.arriving |= known
         self.arrivals += count
         self.missing_bytes += expected_bytes
         if self.arrivals > self.count:
@@ -100,3 +109,4 @@ class Barrier:
     def _end_phase(self) -> None:
         if self.arrivals == self.count and not self.missing_bytes:
             self.phases, self.arrivals = self.phases + 1, 0
+            self.known |= self.arriving

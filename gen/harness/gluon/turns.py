@@ -1,7 +1,7 @@
 """The partitions of one program, which take turns: each runs until it waits or signals."""
 
 import threading
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -22,9 +22,11 @@ class Partition:
     name: str
     may_go_on: Callable[[], bool] = lambda: True
     baton: threading.Semaphore = field(default_factory=lambda: threading.Semaphore(0))
+    known: Counter[int] = field(default_factory=Counter)  # see ordering.py
     # What it has started and not yet waited for, oldest first.
     products: deque[Callable[[], None]] = field(default_factory=deque)
     copies: deque[Callable[[], None]] = field(default_factory=deque)
+    targets: list[Any] = field(default_factory=list)  # of those copies
     stores: deque[Callable[[], None]] = field(default_factory=deque)
 
 
@@ -34,6 +36,7 @@ class Turns:
     def __init__(self) -> None:
         self.live = deque([Partition("the kernel")])
         self.fault: BaseException | None = None
+        self._ended: Counter[int] = Counter()
 
     @property
     def current(self) -> Partition:
@@ -51,13 +54,14 @@ class Turns:
         """Until all have ended."""
         own, threads = self.current, []
         for function, arguments in partitions:
-            self.live.append(it := Partition(function.fn.__name__))
+            self.live.append(it := Partition(function.fn.__name__, known=+own.known))
             threads.append(
                 threading.Thread(target=self._serve, args=(it, function, arguments))
             )
             threads[-1].start()
         try:
             self.pause(lambda: list(self.live) == [own])
+            own.known |= self._ended
         finally:
             for thread in threads:
                 thread.join()
@@ -70,6 +74,7 @@ class Turns:
             if own.stores:
                 raise ScheduleFault(f"{own.name} ends before its stores")
             self.live.popleft()
+            self._ended |= own.known
             self._hand_over()
         except _Abandoned:
             pass
