@@ -279,7 +279,9 @@ def _triton(
     options = {key: plain(it) for key, it in options.items()}
     result = ast.Call(target, args, [ast.keyword(*it) for it in options.items()])
     kind = language.result(function, args, dict(options.items()))
-    return having(result if kind else effective(result), kind or UNKNOWN)
+    if kind is None:
+        return having(effective(result), language.of_effect(function, args))
+    return having(result, kind)
 
 
 def _program(node: ast.Call, scope: Scope) -> ast.expr:

@@ -4,7 +4,7 @@ from itertools import accumulate
 
 import pytest
 import torch
-from conftest import DEVICE
+from conftest import DEVICE, GPU
 from pipelining import NEEDS_HOPPER, PACKAGE, inputs, on_sms, rule
 from seeding import seeded as seeded
 from traffic import Layer, integers, serve
@@ -68,6 +68,31 @@ def test_rows_end_in_their_states(sms, T, kernel):
         found = rule(*tokens, output_final_state=True)
     expected = truth(*tokens, output_final_state=True)
     assert max(map(relative_error, found, expected)) < 1e-2
+
+
+@pytest.mark.parametrize("edges", [(0, 700, 0, 800), (600, 0, 800, 30)])
+def test_no_sweep_waits_for_the_chunks_of_malformed_offsets(edges, monkeypatch):
+    if not GPU:
+        from kernfit.harness.memory import Watch
+
+        def inside(watch, pointers, mask, *_):
+            list(watch._locate(pointers, mask, "access"))
+
+        monkeypatch.setattr(Watch, "_load", inside)
+        monkeypatch.setattr(Watch, "_store", inside)
+        monkeypatch.setattr(Runner, "_check_written", lambda *_: None)
+    with on_sms(24, kernel="solve_ahead"):
+        o, _ = rule(*inputs(1, 800), cu_seqlens=integers(edges))
+    assert o.cpu().shape == (1, 800, 2, 128)
+
+
+@pytest.mark.gpu
+def test_float64_starts_after_the_amplifications_are_written():
+    with on_sms(2, kernel="fused_sweep") as runner:
+        rule(*inputs(1, 200))
+    redo = runner.plan.launches[-1]
+    assert redo.kernel.fn.__name__ == "sweep_float64"
+    assert not redo.options.get("launch_pdl")
 
 
 def test_heads_that_lie_apart_are_prepared_in_triton():
@@ -163,8 +188,10 @@ def test_the_portable_kernels_step_in():
     ],
 )
 def test_a_thousand_launches_on_a_busy_gpu_give_the_same_bits(sizes, kernel):
-    """Other inputs come between, or stale scratch would hold the right numbers."""
+    """Other inputs come between, or stale scratch would hold the right numbers.
+    One key head runs in float64."""
     tokens, others, beside = inputs(*sizes), inputs(*sizes), torch.cuda.Stream()
+    tokens[1][-1, :, -1] = 1 + 0.003 * tokens[1][-1, :, -1]
     square = torch.randn(2048, 2048, device=DEVICE, dtype=torch.bfloat16)
     with on_sms(
         torch.cuda.get_device_properties(0).multi_processor_count, kernel=kernel

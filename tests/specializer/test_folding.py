@@ -84,6 +84,9 @@ STATEMENTS = {
     "for n in tl.static_range(2): show(load(x[a, K - 9 + n]))": (
         "for n in tl.static_range(2):\n    show(tl.load(x + a * 64 + (55 + n)))"
     ),
+    "c = tl.inline_asm_elementwise('', '=r,r', [a], int32, False, 1)\nshow(c.to(int32) % one)": (
+        "tl.inline_asm_elementwise('', '=r,r', [a], tl.int32, False, 1)\nshow(0)"
+    ),
     "c = tl.atomic_add(y + a, 1.0)": "tl.atomic_add(y + a, 1.0)",
 }
 CASES = {f"show({it})": f"show({to})" for it, to in EXPRESSIONS.items()} | STATEMENTS

@@ -23,7 +23,7 @@ def on_sms(count, operation="gated_delta_rule", kernel="pipelined_sweep"):
     )
     gpu = PACKAGE.runtime("gpu").Gpu("sm_90", count, 232448, 90)
     with steering.steered(steering.Steering({}, backend=runner, gpu=gpu)):
-        yield
+        yield runner
     names = {it.kernel.fn.__name__ for plan in runner.plans for it in plan.launches}
     assert kernel in names
 

@@ -8,9 +8,10 @@ from dataclasses import replace
 
 from kernfit.specialize.kinds import dtypes, shapes
 from kernfit.specialize.kinds.dtypes import FLOATS, RUN_TIME, only
-from kernfit.specialize.kinds.kind import Kind, general, ranged, stored
+from kernfit.specialize.kinds.kind import UNKNOWN, Kind, general, ranged, stored
 from kernfit.specialize.kinds.shapes import Extent, Shape
 from kernfit.specialize.kinds.spelling import kind_of, text_of
+from kernfit.specialize.nodes import ElementType
 
 Options = dict[str | None, ast.expr]
 
@@ -89,6 +90,16 @@ def result(function: str, args: list[ast.expr], options: Options) -> Kind | None
         case _, _ if function in OTHERS:
             return Kind(True, inputs=first.inputs)
     return _rearranged(function, first, args[1:], options)
+
+
+def of_effect(function: str, args: list[ast.expr]) -> Kind:
+    """Of a function that `result` does not know. Assembly has its operands' shape."""
+    match function, args:
+        case "inline_asm_elementwise", [_, _, ast.List([_, *_] as operands), dtype, *_]:
+            if isinstance(kind_of(dtype).value, ElementType):
+                shape = shapes.broadcast(*(kind_of(it).shape for it in operands))
+                return UNKNOWN.shaped(shape)
+    return UNKNOWN
 
 
 def _dot(a: Kind, b: Kind, options: Options) -> Kind:

@@ -1,0 +1,63 @@
+"""Hopper's schedules against the portable kernels, at the sizes of published.py.
+
+python -m benchmarks.schedules [PATTERN ...]
+"""
+
+import statistics
+from collections import defaultdict
+from dataclasses import replace
+from functools import partial
+from typing import Annotated
+
+import torch
+import typer
+
+from benchmarks.compare import step
+from benchmarks.published import published
+from benchmarks.workloads import Workload
+from kernfit import ops
+from kernfit.harness.sampling import relative_error
+from kernfit.harness.timing import time_call
+from kernfit.kernels._shared.dispatch.steering import Steering, steered
+from kernfit.kernels._shared.launch.gpu import gpu_of
+from kernfit.kernels._shared.launch.launcher import Launcher
+
+
+def both_times(operation: str, workload: Workload) -> tuple[float, float]:
+    """As a call is dispatched, and with no kernel in Gluon. The results must agree."""
+    function = partial(getattr(ops, operation), **workload.options)
+    upstream = torch.randn_like(step(function, workload.inputs, (), None)[0])
+    run = partial(step, function, workload.inputs, workload.trained, upstream)
+    found, time = run(), time_call(run, 2).microseconds
+    gpu = replace(gpu_of(upstream.device), gluon_capability=0)
+    with steered(Steering(backend=Launcher, gpu=gpu)):
+        if not (error := max(map(relative_error, found, run()))) < 2e-2:
+            raise SystemExit(f"error: the results differ by {error:.1e}")
+        return time, time_call(run, 2).microseconds
+
+
+def main(
+    patterns: Annotated[
+        list[str] | None, typer.Argument(help="Parts of workload names.")
+    ] = None,
+) -> None:
+    if not torch.cuda.is_available():
+        raise SystemExit("error: the comparison needs a GPU, and there is none")
+    # autograd cannot capture the default stream
+    torch.cuda.set_stream(torch.cuda.Stream())
+    ratios: dict[str, list[tuple[float, str]]] = defaultdict(list)
+    for name, build in published().items():
+        if not patterns or any(it in name for it in patterns):
+            time, portable = both_times(name.partition("/")[0], build())
+            print(f"{name}: {time:.1f} µs, portable {portable:.1f}", flush=True)
+            kind, _, sizes = name.partition(": ")
+            ratios[kind].append((portable / time, sizes))
+    print("| Kind | Shapes | Best | Median | Worst | At |\n|---|--:|--:|--:|--:|---|")
+    for kind, rows in ratios.items():
+        (worst, sizes), median = min(rows), statistics.median(it for it, _ in rows)
+        cells = (f"{it:.2f}" for it in (max(rows)[0], median, worst))
+        print(f"| {kind} | {len(rows)} | {' | '.join(cells)} | {sizes} |")
+
+
+if __name__ == "__main__":
+    typer.run(main)
