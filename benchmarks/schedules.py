@@ -48,6 +48,7 @@ def main(
     ratios: dict[str, list[tuple[float, str]]] = defaultdict(list)
     for name, build in published().items():
         if not patterns or any(it in name for it in patterns):
+            torch.cuda.empty_cache()  # or each graph's memory stays reserved
             time, portable = both_times(name.partition("/")[0], build())
             print(f"{name}: {time:.1f} µs, portable {portable:.1f}", flush=True)
             kind, _, sizes = name.partition(": ")
