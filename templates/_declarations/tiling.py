@@ -47,24 +47,21 @@ def key_slice(CHUNK: int, KEYS: int, PRECISION: str | None) -> int:
     return KEYS if CHUNK == 64 and KEYS <= 128 else 32 if PRECISION == "ieee" else 64
 
 
-def largest_factor(count: int, limit: int) -> int:
-    size = max(1, min(count, limit))
-    while count % size:
-        size -= 1
-    return size
-
-
-def gated_heads(HV: int) -> int:
-    return largest_factor(HV, 16)
-
-
 def head_group(group: int, erases: bool, per_channel: bool, TEAM_LIMIT: int) -> int:
     """The value heads of one key head that a chunk's program takes."""
     if per_channel:
         return 1
     if erases:
         return group
-    return largest_factor(group, TEAM_LIMIT)
+    size = max(1, min(group, TEAM_LIMIT))
+    while group % size:
+        size -= 1
+    return size
+
+
+def gated_heads(HV: int) -> int:
+    """Those whose gates a chunk's program takes."""
+    return head_group(HV, False, False, 16)
 
 
 def columns(
@@ -144,10 +141,10 @@ def _pipeline(fits: str, pays: str, widens: str, instead: str = "False") -> list
     ]
 
 
-# What `recurrences/delta_rule/fused.py.jinja` serves. A mixer convolves in `prepare`,
-# and a head that is done again in float64 needs its state as it was.
-_SOLVABLE = "V == 128 and l2norm and not (stages or in_place or per_channel)"
 DELTA_PIPELINE = [
+    # What `recurrences/delta_rule/fused.py.jinja` serves. A mixer convolves in `prepare`,
+    # and a head that is done again in float64 needs its state as it was.
+    Knob("SOLVABLE", "V == 128 and l2norm and not (stages or in_place or per_channel)"),
     # A head takes one SM. The longest of a few packed sequences may have most of the tokens.
     Knob(
         "FUSES",
@@ -163,9 +160,9 @@ DELTA_PIPELINE = [
         "processors < (12 if T < 4096 else 9) * sweeps "
         "and 8 * wanted_sms <= (9 if stages and not per_channel else 8) * processors",
         "not per_channel and OVERLAPS and processors < 2 * wanted_sms",
-        instead=f"{_SOLVABLE} and (FUSES or 9 * sweeps <= processors and T >= 4096)",
+        instead="SOLVABLE and (FUSES or 9 * sweeps <= processors and T >= 4096)",
     ),
-    Knob("SOLVES", f"{_ON_HOPPER} and {_SOLVABLE} and PIPELINES"),
+    Knob("SOLVES", f"{_ON_HOPPER} and SOLVABLE and PIPELINES"),
     Knob("FUSABLE", "SOLVES and FUSES"),
     Knob("GATED_HEADS", gated_heads),
 ]

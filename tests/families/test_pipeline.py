@@ -95,10 +95,11 @@ def test_float64_starts_after_the_amplifications_are_written():
     assert not redo.options.get("launch_pdl")
 
 
-def test_heads_that_lie_apart_are_prepared_in_triton():
-    tokens = inputs(1, 300, 2, 2)
+@pytest.mark.parametrize("sms, kernel", [(4, "fused_sweep"), (24, "solve_ahead")])
+def test_heads_that_lie_apart(sms, kernel):
+    tokens = inputs(1, 300, 2, 4)
     tokens[0] = tokens[0].transpose(1, 2).contiguous().transpose(1, 2)
-    with on_sms(12, kernel="prepare_ahead"):
+    with on_sms(sms, kernel=kernel):
         o, _ = rule(*tokens)
     assert relative_error(o, truth(*tokens)[0]) < 1e-2
 
@@ -183,6 +184,7 @@ def test_the_portable_kernels_step_in():
     [
         ((1, 4000, 16, 32), "solve_ahead"),
         ((2, 2000, 16, 32), "solve_ahead"),
+        ((16, 500, 8, 16), "fused_sweep"),
         ((4, 1000, 16, 32), "fused_sweep"),
         ((1, 9000, 2, 8), "pipelined_transitions"),
     ],
