@@ -5,6 +5,7 @@ python -m benchmarks.schedules [PATTERN ...]
 
 import statistics
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Annotated
@@ -21,13 +22,29 @@ from kernfit.harness.timing import time_call
 from kernfit.kernels._shared.dispatch.steering import Steering, steered
 from kernfit.kernels._shared.launch.gpu import gpu_of
 from kernfit.kernels._shared.launch.launcher import Launcher
+from kernfit.kernels._shared.launch.plan import Plan
+from kernfit.kernels._shared.private_triton import is_gluon
 
 
-def both_times(operation: str, workload: Workload) -> tuple[float, float]:
-    """As a call is dispatched, and with no kernel in Gluon. The results must agree."""
+def has_gluon(run: Callable[[], object]) -> bool:
+    kernels = []
+
+    def noting(plan: Plan, device: torch.device) -> Launcher:
+        kernels.extend(it.kernel for it in plan.launches)
+        return Launcher(plan, device)
+
+    with steered(Steering(backend=noting)):
+        run()
+    return any(map(is_gluon, kernels))
+
+
+def both_times(operation: str, workload: Workload) -> tuple[float, float] | None:
+    """As a call is dispatched, and without its kernels in Gluon, if it has any. The results must agree."""
     function = partial(getattr(ops, operation), **workload.options)
     upstream = torch.randn_like(step(function, workload.inputs, (), None)[0])
     run = partial(step, function, workload.inputs, workload.trained, upstream)
+    if not has_gluon(run):
+        return None
     found, time = run(), time_call(run, 2).microseconds
     gpu = replace(gpu_of(upstream.device), gluon_capability=0)
     with steered(Steering(backend=Launcher, gpu=gpu)):
@@ -49,7 +66,9 @@ def main(
     for name, build in published().items():
         if not patterns or any(it in name for it in patterns):
             torch.cuda.empty_cache()  # or each graph's memory stays reserved
-            time, portable = both_times(name.partition("/")[0], build())
+            if not (times := both_times(name.partition("/")[0], build())):
+                continue
+            time, portable = times
             print(f"{name}: {time:.1f} µs, portable {portable:.1f}", flush=True)
             kind, _, sizes = name.partition(": ")
             ratios[kind].append((portable / time, sizes))
