@@ -27,7 +27,7 @@ from kernfit.kernels._shared.private_triton import is_gluon
 
 
 def has_gluon(run: Callable[[], object]) -> bool:
-    kernels = []
+    kernels: list[object] = []
 
     def noting(plan: Plan, device: torch.device) -> Launcher:
         kernels.extend(it.kernel for it in plan.launches)
