@@ -131,6 +131,8 @@ def _delta(it: Delta) -> list[Entry]:
     mixer |= {"bounded": True} if it.bounded else {}
     channels = 2 * it.H * it.K + it.HV * it.V
     rule = heads | {"l2norm": True} | _slices("q k v", it.K, it.V)
+    if it.per_channel:
+        rule |= {f"{of}knobs.STAGES_CHANNELS": False for of in ("", "backward_")}
     norm = gate | _open("weight_dtype") | {"width": it.V, "backward": True}
     return [
         ("gated_delta_mixer", mixer | _MIXING, "Prefill and training"),

@@ -59,7 +59,7 @@ def head_group(group: int, erases: bool, per_channel: bool, TEAM_LIMIT: int) -> 
     return size
 
 
-def gated_heads(HV: int) -> int:
+def gate_group(HV: int) -> int:
     """Those whose gates a chunk's program takes."""
     return head_group(HV, False, False, 16)
 
@@ -76,6 +76,7 @@ def columns(
     batch_invariant: bool,
     PIPELINED: bool,
     WIDENS: bool,
+    PIPELINED_GRADIENTS: bool,
 ) -> int:
     """The narrowest tile whose programs all run at once, if there is one."""
     if PIPELINED:
@@ -87,7 +88,7 @@ def columns(
     if CHUNK < 64 or K > 128:
         return 64
     if (
-        not generic
+        not (generic or erases and PIPELINED_GRADIENTS)
         and K == 128
         and processors < 2 * sweeps * cdiv(V, 32)
         and sweeps * cdiv(V, 32) <= processors
@@ -113,6 +114,22 @@ def parts(
     room = places // max(1, max(1, sequences) * HV * cdiv(V, COLS))
     wanted = min(room, T // 256, 16)
     return wanted if wanted >= (4 if erases else 3) else 1
+
+
+def adjoint_parts(
+    T: int, sequences: int, HV: int, processors: int, packed: bool
+) -> int:
+    """Each segment but the first is swept twice, and takes two chunks' time to start."""
+    most = max(1, min(T // 256, 64))
+    if packed and sequences > 1:
+        return max(1, min(most, 3 * processors // max(1, HV)))
+    heads, best, least = sequences * HV, 1, 0.0
+    for count in range(1, most + 1):
+        waves = cdiv(heads * count, processors) * (T / count + 128)
+        cost = waves + 0.3 * heads / processors * (T - T / count)
+        if count == 1 or cost < least:
+            best, least = count, cost
+    return best
 
 
 def strip(
@@ -144,7 +161,10 @@ def _pipeline(fits: str, pays: str, widens: str, instead: str = "False") -> list
 DELTA_PIPELINE = [
     # What `recurrences/delta_rule/fused.py.jinja` serves. A mixer convolves in `prepare`,
     # and a head that is done again in float64 needs its state as it was.
-    Knob("SOLVABLE", "V == 128 and l2norm and not (stages or in_place or per_channel)"),
+    Knob(
+        "is_bare_rule",
+        "V == 128 and l2norm and not (stages or in_place or per_channel)",
+    ),
     # A head takes one SM. The longest of a few packed sequences may have most of the tokens.
     Knob(
         "FUSES",
@@ -160,22 +180,37 @@ DELTA_PIPELINE = [
         "processors < (12 if T < 4096 else 9) * sweeps "
         "and 8 * wanted_sms <= (9 if stages and not per_channel else 8) * processors",
         "not per_channel and OVERLAPS and processors < 2 * wanted_sms",
-        instead="SOLVABLE and (FUSES or 9 * sweeps <= processors and T >= 4096)",
+        instead="is_bare_rule and (FUSES or 9 * sweeps <= processors and T >= 4096)",
     ),
-    Knob("SOLVES", f"{_ON_HOPPER} and SOLVABLE and PIPELINES"),
-    Knob("FUSABLE", "SOLVES and FUSES"),
-    Knob("GATED_HEADS", gated_heads),
+    Knob("STAGED_PREPARE", f"{_ON_HOPPER} and is_bare_rule and PIPELINES"),
 ]
-_NEVER_SOLVES = (Knob("SOLVES", "False"), Knob("FUSABLE", "False"))
+_PORTABLE_PREPARE = (Knob("STAGED_PREPARE", "False"), Knob("FUSES", "False"))
 SSD_PIPELINE = [
     *_pipeline(
         "V == 64 and not labelled",
         "processors < 3 * sweeps and (not packed or sweeps <= 2 * processors)",
         "False",
     ),
-    *_NEVER_SOLVES,
+    *_PORTABLE_PREPARE,
 ]
-_NO_PIPELINE = (Knob("PIPELINED", "False"), Knob("WIDENS", "False"), *_NEVER_SOLVES)
+_NO_PIPELINE = (Knob("PIPELINED", "False"), Knob("WIDENS", "False"), *_PORTABLE_PREPARE)
+
+
+_GRADIENTS_PIPELINE = [
+    # A fused program takes a while to start, and a key head's value heads round their sum one after another.
+    Knob(
+        "PIPELINES",
+        "per_channel or not erases or B * T * HV >= 384 * processors and B * T >= 192 * sequences",
+        (True, False),
+    ),
+    Knob(
+        "PIPELINED_GRADIENTS",
+        f"{_ON_HOPPER} and PIPELINES and (V == 128 and (per_channel or group <= 8) if erases "
+        "else V > 0 and V % 64 == 0 and not (per_channel or labelled or l2norm))",
+    ),
+    Knob("adjoint_parts", adjoint_parts, (1, 2, 4, 8, 16)),
+]
+_NO_GRADIENTS = [Knob("PIPELINED_GRADIENTS", "False"), Knob("adjoint_parts", "1")]
 
 
 def chunks(
@@ -213,6 +248,13 @@ def chunks(
             (None, 96, 128, 168),
         ),
         *pipeline,
+        *(_GRADIENTS_PIPELINE if backward else _NO_GRADIENTS),
+        Knob("STAGES_CHANNELS", "True", (True, False)),
+        Knob(
+            "STAGED_CHANNELS",
+            f"{_ON_HOPPER} and erases and per_channel and l2norm and STAGES_CHANNELS",
+        ),
+        Knob("GATE_GROUP", gate_group),
         Knob("COLS", columns, (32, 64, 128)),
         Knob(
             "TRANSPOSED",
@@ -250,11 +292,6 @@ STEP = [
 ]
 GRADIENTS = [
     *chunks(True),
-    Knob("PIPELINES", "True", (True, False)),
-    Knob(
-        "PIPELINED_GRADIENTS",
-        f"{_ON_HOPPER} and V > 0 and V % 64 == 0 and not per_channel and not labelled and PIPELINES",
-    ),
     Knob("PAIR_DEPTH", "64 if CHUNK == 64 else 32", (64, 128)),
     Knob("PAIR_STAGES", "3", (1, 2, 3)),
     Knob("DEPTH", "16 if PRECISION == 'ieee' else CHUNK"),

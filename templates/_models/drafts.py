@@ -90,11 +90,12 @@ def verified(
     (x,), journal = autocast(tokens[0]), getattr(layer, "kernfit_journal", None)
     if journal is not None and journal.recorded:
         _decline(layer)  # as an assistant does, it may crop several calls at once
-    if getattr(layer, "kernfit_declined", None) is vars(layer)[_HISTORY]:
+    if getattr(layer, "kernfit_declined", None) is _kept(layer)[_HISTORY]:
         return None
     if journal is None or not journal.takes(x):
         cache = new_cache(dtype=x.dtype, max_drafts=SHORT - 1, device=x.device)
         journal = layer.kernfit_journal = Journal(layer, cache, v_first)
+        layer.kernfit_kept = {_STATES: journal.states, _HISTORY: journal.history}
         layer.__class__ = _watched(layer.__class__)
         journal.states[0] = None
     try:
@@ -102,6 +103,11 @@ def verified(
     except NotSpecialized:  # under KERNFIT_STRICT, and no kernel has run
         _decline(layer)
         return None
+
+
+def _kept(layer: Any) -> Any:
+    """What its properties hide. In `__dict__`, torch 2.11's Dynamo would find them again."""
+    return getattr(layer, "kernfit_kept", None) or vars(layer)
 
 
 def _decline(layer: Any) -> None:
@@ -117,16 +123,17 @@ def _settle(layer: Any) -> None:
         layer.kernfit_journal = None
     if not torch.compiler.is_compiling():
         layer.__class__ = getattr(layer, STOCK)
+        vars(layer).update(vars(layer).pop("kernfit_kept"))
 
 
 def _settling(name: str) -> property:
     def read(layer: Any) -> Any:
         _settle(layer)
-        return layer.__dict__[name]
+        return _kept(layer)[name]
 
     def write(layer: Any, value: Any) -> None:
         _settle(layer)
-        layer.__dict__[name] = value
+        _kept(layer)[name] = value
 
     return property(read, write)
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import triton
 
-from .private_triton import GLUON, interpreting
+from .private_triton import GLUON, async_atomic_add, interpreting
 
 
 def _module(role: str) -> Any:
@@ -33,3 +33,4 @@ def _modelled(function: Any = None, **options: Any) -> Any:
 gluon, gl, hopper, smem = map(_module, ("gluon", "gl", "hopper", "smem"))
 mbarrier, cpasync, tma = map(_module, ("mbarrier", "cpasync", "tma"))
 vars(gluon).setdefault("jit", _modelled)
+vars(tma).setdefault("async_atomic_add", async_atomic_add)

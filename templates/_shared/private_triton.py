@@ -45,6 +45,14 @@ GLUON = {
 }
 
 
+@triton.language.core.builtin
+def async_atomic_add(rows: Any, start: Any, tile: Any, _semantic: Any = None) -> None:
+    """Gluon's `tma` has this from Triton 3.8 on."""
+    add = pkgutil.resolve_name("triton._C.libtriton:ir.DESCRIPTOR_REDUCE_KIND.ADD")
+    start = _semantic._convert_to_ir_values(start, require_i64=False)
+    _semantic.builder.create_async_tma_reduce(add, rows.handle, start, tile.handle)
+
+
 def is_gluon(kernel: Any) -> bool:
     """Also of an interpreted one."""
     return bool(

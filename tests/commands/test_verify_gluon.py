@@ -94,6 +94,16 @@ def test_a_copy_that_only_another_partition_waits_for(tmp_path, reader):
     assert all("work reads a copy that it has not waited" in it for it in problems)
 
 
+@pytest.mark.skipif(GPU, reason="a GPU may have the copy in time")
+@pytest.mark.parametrize("outstanding", [0, 1])
+def test_a_group_of_copies_lands_when_it_is_waited_for(tmp_path, outstanding):
+    again = f"""        cpasync.async_load(ring.index(n % 2), x[row, col], mask=row_ok)
+        cpasync.commit_group()
+        cpasync.wait_group({outstanding})
+"""
+    assert bool(project(tmp_path, (FULL, FULL + again)).problems()) == bool(outstanding)
+
+
 def test_a_partition_must_be_a_pair(tmp_path):
     own = project(tmp_path, ("(feed, (ring, full, free))", "feed"))
     outcome = kernfit("gen", "--config", own.config)

@@ -179,6 +179,24 @@ def test_the_portable_kernels_step_in():
 
 
 @pytest.mark.gpu
+def test_a_thousand_launches_of_a_mixer_give_the_same_bits():
+    layer, beside = Layer("delta", 16, 32, 128, 128), torch.cuda.Stream()
+    layer.function = PACKAGE.function("gated_delta_mixer")
+    tokens, others = layer.tokens(4000), layer.tokens(4000)
+    square = torch.randn(2048, 2048, device=DEVICE, dtype=torch.bfloat16)
+    sms = torch.cuda.get_device_properties(0).multi_processor_count
+    with on_sms(sms, "gated_delta_mixer", "prepare_ahead"):
+        first = layer(tokens)
+    differs = torch.zeros((), dtype=torch.bool, device=DEVICE)
+    for _ in range(1000):
+        with torch.cuda.stream(beside):
+            square @ square
+        layer(others)
+        differs |= (first != layer(tokens)).any()
+    assert not differs
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     "sizes, kernel",
     [

@@ -1,4 +1,4 @@
-"""The gradients' kernel in Gluon, against float64. On two SMs, a program takes many chunks."""
+"""The gradients' kernels in Gluon, against float64. On two SMs, a program takes many chunks."""
 
 import pytest
 import torch
@@ -13,47 +13,79 @@ pytestmark = NEEDS_HOPPER
 RULE = "gated_delta_rule"
 
 
-def pipelined(family, arguments):
-    with on_sms(2, family, "pipelined_gradients"):
+def kernel_of(family, arguments):
+    fuses = family == RULE and arguments["g"].ndim == 3
+    return "fused_gradients" if fuses else "pipelined_gradients"
+
+
+def pipelined(family, arguments, sms=2):
+    with on_sms(sms, family, kernel_of(family, arguments)):
         return evaluate(PACKAGE.function(family), arguments, gradients=True)
 
 
-def arguments_of(family, B, T, H):
+def arguments_of(kind, B, T, H):
+    """The family, and a call of it."""
+    family = "ssd" if kind == "ssd" else RULE
     given = call(family, BF16, B=B, T=T, H=H, K=128, V=128 if family == RULE else 64)
-    return given | {"initial_state": None} | ({} if family == RULE else {"z": None})
+    if kind == "kda":
+        given["g"] = torch.rand(*given["v"].shape, device=DEVICE) / -5
+    return family, given | {"initial_state": None} | (
+        {} if family == RULE else {"z": None}
+    )
 
 
-@pytest.mark.parametrize("family, values", [(RULE, "v"), ("ssd", "x")])
-def test_packed_sequences_keep_apart(family, values):
+@pytest.mark.parametrize("kind, values", [("delta", "v"), ("kda", "v"), ("ssd", "x")])
+def test_packed_sequences_keep_apart(kind, values):
     """One is empty, and tokens in none hold NaN, right after a chunk that is not full."""
-    given = arguments_of(family, 1, 230, 2) | {"cu_seqlens": offsets(2, 133, 133, 200)}
+    family, given = arguments_of(kind, 1, 600, 1)
+    given |= {"cu_seqlens": offsets(2, 453, 453, 570)}
     expected = truth(family, given, gradients=True)
     for it in given.values():
         if getattr(it, "ndim", 0) == 4:
-            it[:, 200:] = NAN
+            it[:, 570:] = NAN
     found = pipelined(family, given)
     assert_within(family, found, expected)
-    assert not found[f"d_{values}"][:, 200:].any()
+    assert not found[f"d_{values}"][:, 570:].any()
 
 
 def test_heads_of_one_group_in_several_programs():
-    given = arguments_of("ssd", 1, 70, 17)
+    _, given = arguments_of("ssd", 1, 70, 17)
     given |= {it: given[it][:, :, :1] for it in "BC"}
     assert_within("ssd", pipelined("ssd", given), truth("ssd", given, gradients=True))
 
 
 @pytest.mark.parametrize(
-    "family, name", [(RULE, "q"), (RULE, "beta"), ("ssd", "C"), ("ssd", "dt")]
+    "B, T, HV, sms, segments",
+    [(1, 800, 2, 2, 1), (1, 1100, 1, 2, 2), (2, 520, 3, 4, 2), (1, 1030, 3, 8, 2)],
 )
-def test_one_gradient_alone(family, name):
-    given = arguments_of(family, 1, 70, 1) | {"output_final_state": False}
+def test_a_state_and_its_gradient_pass_through_segments(B, T, HV, sms, segments):
+    """Gentle gates, so that a last token reaches the first state. HV heads add to one key head."""
+    q, k, v, g, beta = inputs(B, T, HV=HV)
+    given = dict(q=q, k=k, v=v, g=g / 30, beta=beta / 8, l2norm=True)
+    given["initial_state"] = torch.randn(B, HV, 128, 128, device=DEVICE)
+    given["output_final_state"] = True
+    with on_sms(sms, RULE, "fused_gradients") as runner:
+        found = evaluate(PACKAGE.function(RULE), given, gradients=True)
+    assert_within(RULE, found, truth(RULE, given, gradients=True))
+    launched = {it.kernel.fn.__name__: it.programs for it in runner.plans[-1].launches}
+    assert launched["fused_gradients"] == B * HV * segments
+
+
+@pytest.mark.parametrize(
+    "kind, name",
+    [("delta", "q"), ("delta", "beta"), ("kda", "k"), ("kda", "g")]
+    + [("ssd", "C"), ("ssd", "dt")],
+)
+def test_one_gradient_alone(kind, name):
+    family, given = arguments_of(kind, 1, 400 if kind == "delta" else 70, 1)
+    given |= {"output_final_state": False}
 
     def of_one(function, wanted):
         return lambda **every: function(
             **mapped(torch.Tensor.detach, every) | {wanted: every[wanted]}
         )
 
-    with on_sms(2, family, "pipelined_gradients"):
+    with on_sms(2, family, kernel_of(family, given)):
         found = evaluate(of_one(PACKAGE.function(family), name), given, gradients=True)
     expected = truth(family, given, gradients=True)[f"d_{name}"]
     assert relative_error(found[f"d_{name}"], expected) < 2e-2
@@ -61,7 +93,7 @@ def test_one_gradient_alone(family, name):
 
 def test_steep_gates_on_like_keys_keep_their_digits():
     """The shares of q and of k in a decay's gradient nearly cancel."""
-    q, k, v, g, beta = inputs(1, 192)
+    q, k, v, g, beta = inputs(1, 400)
     k = (k + 3 * torch.randn(128, device=DEVICE)).bfloat16()
     given = dict(q=q, k=k, v=v, g=100 * g, beta=2 * beta, l2norm=True)
     found, expected = pipelined(RULE, given), truth(RULE, given, gradients=True)
@@ -75,13 +107,52 @@ def test_steep_gates_on_like_keys_keep_their_digits():
     assert ours < 1.25 * theirs
 
 
+def kda_call(gates):
+    q, k, v, _, beta = inputs(1, 130, 1, 1)
+    g = torch.rand(1, 130, 1, 128, device=DEVICE)
+    return dict(q=q, k=k, v=v, g=gates(g), beta=beta, l2norm=True)
+
+
+@pytest.mark.parametrize("rate", [0, 2.5, 3.8, 6.9, 20, 60, 300])
+def test_kda_ends_at_each_level(rate):
+    """Only some channels are steep. 2.5 and 3.8 come close to the limits of a mild chunk."""
+    steep = torch.arange(128, device=DEVICE) % 9 == 0
+    given = kda_call(lambda g: -g * torch.where(steep, rate, 0.01))
+    assert_within(RULE, pipelined(RULE, given), truth(RULE, given, gradients=True))
+
+
+@pytest.mark.parametrize("size", [1e-12, 1e12])
+def test_a_mild_chunk_leaves_room_for_the_gradients(size):
+    given = kda_call(lambda g: g * 0 - 1.28)
+    given["v"] *= size
+    assert_within(RULE, pipelined(RULE, given), truth(RULE, given, gradients=True))
+
+
+@pytest.mark.parametrize("gate", [-6, -25])
+def test_a_lone_steep_gate_keeps_its_gradients_digits(gate):
+    lone = (torch.arange(130, device=DEVICE) % 64 == 20)[:, None, None]
+    given = kda_call(lambda g: torch.where(lone, gate, g / -20))
+    found, expected = pipelined(RULE, given), truth(RULE, given, gradients=True)
+    assert relative_error(found["d_g"][:, 20::64], expected["d_g"][:, 20::64]) < 2e-2
+
+
+@pytest.mark.parametrize("noise, beta", [(0.003, 0.9), (0.5, 2.0), (30, 1e-7)])
+def test_kdas_hard_heads_go_to_float64(noise, beta):
+    given = kda_call(lambda g: g * 0) | {"output_final_state": True}
+    given["k"] = torch.randn(128, device=DEVICE).bfloat16() + noise * given["k"]
+    given["beta"] = torch.full_like(given["beta"], beta)
+    with on_sms(2, RULE, "solve_channels"):
+        found = evaluate(PACKAGE.function(RULE), given, gradients=True)
+    assert_within(RULE, found, truth(RULE, given, gradients=True))
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("family", [RULE, "ssd"])
-def test_a_thousand_launches_on_a_busy_gpu_give_the_same_bits(family):
-    given, beside = arguments_of(family, 2, 1000, 16), torch.cuda.Stream()
+@pytest.mark.parametrize("kind", ["delta", "kda", "ssd"])
+def test_a_thousand_launches_on_a_busy_gpu_give_the_same_bits(kind):
+    (family, given), beside = arguments_of(kind, 2, 1000, 16), torch.cuda.Stream()
     square = torch.randn(2048, 2048, device=DEVICE, dtype=BF16)
     sms = torch.cuda.get_device_properties(0).multi_processor_count
-    with on_sms(sms, family, "pipelined_gradients"):
+    with on_sms(sms, family, kernel_of(family, given)):
         first = evaluate(PACKAGE.function(family), given, True, torch.Tensor.detach)
     differs = torch.zeros((), dtype=torch.bool, device=DEVICE)
     for _ in range(1000):

@@ -9,6 +9,7 @@ from typing import Any
 
 import triton.language as tl
 
+from kernfit.harness.gluon.atomics import add_atomically
 from kernfit.harness.gluon.ordering import Clock, Copies
 from kernfit.harness.gluon.shared import Barrier, Shared, number
 from kernfit.harness.gluon.turns import ScheduleFault, Turns
@@ -34,6 +35,12 @@ class _Descriptor:
     strides: Sequence[Any]
     block_shape: Sequence[Any]
     layout: Any = None
+
+    @property
+    def block_type(self) -> Any:
+        return tl.block_type(
+            self.base.dtype.element_ty, [*map(number, self.block_shape)]
+        )
 
     def cells(self, start: Sequence[Any]) -> tuple[Any, Any]:
         """A block's pointers, and which lie inside."""
@@ -167,10 +174,25 @@ class Model:
         self._barrier(barrier).copies.append(land)
         self._arrive(barrier, 128, 1)
 
+    def cpasync_commit_group(self) -> None:
+        own = self._program.turns.current
+        started, own.copies, own.targets = own.copies, deque(), []
+        own.groups.append(lambda: _finish(started, 0))
+
+    def cpasync_wait_group(self, num_outstanding: Any) -> None:
+        _finish(self._program.turns.current.groups, num_outstanding)
+
     def tma_async_store(self, rows: _Descriptor, start: Any, source: Shared) -> None:
         pointers, mask = rows.cells(start)
         stores = self._program.turns.current.stores
         stores.append(lambda: tl.store(pointers, source.load(), mask=mask))
+
+    def tma_async_atomic_add(
+        self, rows: _Descriptor, start: Any, source: Shared
+    ) -> None:
+        pointers, mask = rows.cells(start)
+        stores = self._program.turns.current.stores
+        stores.append(lambda: add_atomically(pointers, source.load(), mask))
 
     def tma_store_wait(self, pendings: Any) -> None:
         _finish(self._program.turns.current.stores, pendings)

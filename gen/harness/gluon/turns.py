@@ -27,6 +27,7 @@ class Partition:
     products: deque[Callable[[], None]] = field(default_factory=deque)
     copies: deque[Callable[[], None]] = field(default_factory=deque)
     targets: list[Any] = field(default_factory=list)  # of those copies
+    groups: deque[Callable[[], None]] = field(default_factory=deque)  # of copies
     stores: deque[Callable[[], None]] = field(default_factory=deque)
 
 

@@ -104,7 +104,9 @@ class Helpers:
         if numbers and scope.in_kernel or is_formula:
             order = [it.arg for it in function.args.args] + stated
             loose = {**numbers, **given}
-            keys = loose if any(map(has_effect, loose.values())) else order
+            effects = [k for k, it in given.items() if has_effect(it)]
+            in_turn = effects == sorted(effects, key=order.index)
+            keys = order if in_turn else loose
             given = {it: loose[it] for it in keys if it in loose}
             vague = {
                 k: _vague(it) if k in numbers or is_formula else it
