@@ -119,17 +119,13 @@ def parts(
 def adjoint_parts(
     T: int, sequences: int, HV: int, processors: int, packed: bool
 ) -> int:
-    """Each segment but the first is swept twice, and takes two chunks' time to start."""
-    most = max(1, min(T // 256, 64))
-    if packed and sequences > 1:
-        return max(1, min(most, 3 * processors // max(1, HV)))
-    heads, best, least = sequences * HV, 1, 0.0
-    for count in range(1, most + 1):
-        waves = cdiv(heads * count, processors) * (T / count + 128)
-        cost = waves + 0.3 * heads / processors * (T - T / count)
-        if count == 1 or cost < least:
-            best, least = count, cost
-    return best
+    """One wave of segments if that fills the GPU, and else four, which cost more starts and second sweeps."""
+    ragged = packed and sequences > 1
+    heads = max(1, HV if ragged else sequences * HV)
+    count = max(1, processors // heads)
+    if ragged or 5 * heads * count < 4 * processors * cdiv(heads * count, processors):
+        count = max(count, min(4 * processors // heads, T // 1024))
+    return max(1, min(count, T // 128))
 
 
 def strip(
@@ -194,15 +190,15 @@ SSD_PIPELINE = [
     *_PORTABLE_PREPARE,
 ]
 _NO_PIPELINE = (Knob("PIPELINED", "False"), Knob("WIDENS", "False"), *_PORTABLE_PREPARE)
-
-
 _GRADIENTS_PIPELINE = [
-    # A fused program takes a while to start, and a key head's value heads round their sum one after another.
+    # A program of `fused_gradients` takes a while to start.
     Knob(
         "PIPELINES",
-        "per_channel or not erases or B * T * HV >= 384 * processors and B * T >= 192 * sequences",
+        "per_channel or not erases "
+        "or B * T * HV >= 180 * processors and B * T >= 192 * sequences",
         (True, False),
     ),
+    # There a key head's value heads round their sum one after another, so they must be few.
     Knob(
         "PIPELINED_GRADIENTS",
         f"{_ON_HOPPER} and PIPELINES and (V == 128 and (per_channel or group <= 8) if erases "

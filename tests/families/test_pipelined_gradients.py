@@ -56,7 +56,7 @@ def test_heads_of_one_group_in_several_programs():
 
 @pytest.mark.parametrize(
     "B, T, HV, sms, segments",
-    [(1, 800, 2, 2, 1), (1, 1100, 1, 2, 2), (2, 520, 3, 4, 2), (1, 1030, 3, 8, 2)],
+    [(1, 800, 2, 2, 1), (1, 1100, 1, 2, 2), (2, 520, 3, 12, 2), (1, 1030, 3, 8, 2)],
 )
 def test_a_state_and_its_gradient_pass_through_segments(B, T, HV, sms, segments):
     """Gentle gates, so that a last token reaches the first state. HV heads add to one key head."""
