@@ -16,7 +16,7 @@ import torch
 import typer
 
 from benchmarks.published import published
-from benchmarks.report import draw, markdown, summary
+from benchmarks.report import draw, markdown, speedups, summary
 from benchmarks.rivals import HAS_FLA, Function, rivals
 from benchmarks.sweep import sweep
 from benchmarks.workloads import WORKLOADS, Workload
@@ -156,9 +156,10 @@ def main(
             (out / "results.json").write_text(json.dumps(results, indent=1))
     if not results["workloads"]:
         raise SystemExit(f"error: no workload's name holds any of {patterns}")
-    tables = [summary(results)] * bool(swept) + [markdown(results)]
+    tables = [summary(speedups(results))] * bool(swept) + [markdown(results)]
     (out / "results.md").write_text("\n".join(tables), "utf-8")
-    draw(results, out / "speedups.png")
+    title = f"Speed against the best accurate rival, {results['card']}"
+    draw(speedups(results), title, out / "speedups.png")
     print(f"The table and the chart are in {out}")
 
 

@@ -4,6 +4,9 @@ import statistics
 from pathlib import Path
 from typing import Any
 
+# By workload: the rival's time over ours, and the rival.
+Speedups = dict[str, tuple[float, str]]
+
 
 def best_rival(row: dict[str, Any]) -> str | None:
     """The fastest one whose result is within the tolerance."""
@@ -31,8 +34,8 @@ def markdown(results: dict[str, Any]) -> str:
     return "\n".join(lines) + "\n"
 
 
-def speedups(results: dict[str, Any]) -> dict[str, tuple[float, str]]:
-    """For each workload that has one, the best rival's time over ours, and its name."""
+def speedups(results: dict[str, Any]) -> Speedups:
+    """Over the best rival, for each workload that has one."""
     return {
         name: (row["runs"][rival]["gpu"] / row["runs"]["kernfit"]["gpu"], rival)
         for name, row in results["workloads"].items()
@@ -40,26 +43,27 @@ def speedups(results: dict[str, Any]) -> dict[str, tuple[float, str]]:
     }
 
 
-def summary(results: dict[str, Any]) -> str:
+def summary(ratios: Speedups) -> str:
     """A row for the workloads whose names agree up to a colon."""
     groups: dict[str, list[tuple[float, str]]] = {}
-    for name, (ratio, _) in speedups(results).items():
+    for name, (ratio, _) in ratios.items():
         kind, _, sizes = name.partition(": ")
         groups.setdefault(kind.replace("/", ": "), []).append((ratio, sizes))
     lines = [
-        "| Kind | Shapes with a rival | Median | Worst | At |",
-        "|---|--:|--:|--:|---|",
+        "| Kind | Shapes | Best | Median | Worst | At |",
+        "|---|--:|--:|--:|--:|---|",
     ]
     for kind, rows in groups.items():
         median, (worst, sizes) = statistics.median(it for it, _ in rows), min(rows)
-        lines.append(f"| {kind} | {len(rows)} | {median:.2f} | {worst:.2f} | {sizes} |")
+        cells = " | ".join(f"{it:.2f}" for it in (max(rows)[0], median, worst))
+        lines.append(f"| {kind} | {len(rows)} | {cells} | {sizes} |")
     return "\n".join(lines) + "\n"
 
 
-def draw(results: dict[str, Any], path: Path) -> None:
+def draw(found: Speedups, title: str, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    ratios = {name.replace("/", ": "): it for name, it in speedups(results).items()}
+    ratios = {name.replace("/", ": "): it for name, it in found.items()}
     figure = Figure(figsize=(9, 1.2 + 0.25 * len(ratios)), layout="constrained")
     axes = figure.subplots()
     for place, (ratio, rival) in enumerate(ratios.values()):
@@ -77,5 +81,5 @@ def draw(results: dict[str, Any], path: Path) -> None:
     axes.minorticks_off()
     axes.axvline(1, color="black", linewidth=0.8)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.set_title(f"Speed against the best accurate rival, {results['card']}", size=10)
+    axes.set_title(title, size=10)
     figure.savefig(path, dpi=110)

@@ -3,8 +3,6 @@
 python -m benchmarks.schedules [PATTERN ...]
 """
 
-import statistics
-from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -15,6 +13,7 @@ import typer
 
 from benchmarks.compare import step
 from benchmarks.published import published
+from benchmarks.report import Speedups, summary
 from benchmarks.workloads import Workload
 from kernfit import ops
 from kernfit.harness.sampling import relative_error
@@ -62,7 +61,7 @@ def main(
         raise SystemExit("error: the comparison needs a GPU, and there is none")
     # autograd cannot capture the default stream
     torch.cuda.set_stream(torch.cuda.Stream())
-    ratios: dict[str, list[tuple[float, str]]] = defaultdict(list)
+    ratios: Speedups = {}
     for name, build in published().items():
         if not patterns or any(it in name for it in patterns):
             torch.cuda.empty_cache()  # or each graph's memory stays reserved
@@ -70,13 +69,8 @@ def main(
                 continue
             time, portable = times
             print(f"{name}: {time:.1f} µs, portable {portable:.1f}", flush=True)
-            kind, _, sizes = name.partition(": ")
-            ratios[kind].append((portable / time, sizes))
-    print("| Kind | Shapes | Best | Median | Worst | At |\n|---|--:|--:|--:|--:|---|")
-    for kind, rows in ratios.items():
-        (worst, sizes), median = min(rows), statistics.median(it for it, _ in rows)
-        cells = (f"{it:.2f}" for it in (max(rows)[0], median, worst))
-        print(f"| {kind} | {len(rows)} | {' | '.join(cells)} | {sizes} |")
+            ratios[name] = portable / time, "portable"
+    print(summary(ratios))
 
 
 if __name__ == "__main__":

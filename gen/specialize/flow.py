@@ -105,7 +105,8 @@ def _statement(statement: ast.stmt, scope: Scope) -> Statements:
             return [statement]
         case ast.Expr(value):
             value = fold(value, scope)
-            return [ast.Expr(value)] if has_effect(value) or not scope.in_kernel else []
+            stays = has_effect(value) or not (scope.in_kernel or is_const(value))
+            return [ast.Expr(value)] if stays else []
         case ast.Return(value):
             return [ast.Return(value and fold(value, scope))]
         case ast.Pass():

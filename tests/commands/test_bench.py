@@ -11,8 +11,8 @@ from fitting import kernfit
 from kernfit import ops
 
 sys.path.insert(0, str(ROOT))
-from benchmarks import lengths, published, sweep  # noqa: E402
-from benchmarks.report import best_rival, markdown, summary  # noqa: E402
+from benchmarks import chart, lengths, published, sweep  # noqa: E402
+from benchmarks.report import best_rival, markdown, speedups, summary  # noqa: E402
 
 
 @pytest.fixture
@@ -62,10 +62,18 @@ def test_a_sweep_is_summed_up_by_its_median_and_its_worst():
 
     rows = {f"a/forward: {n} 8": row(FLA=n) for n in (30, 9, 12)}
     rows |= {"a/forward: alone": row(), "a/training: 1 8": row(FLA=20, other=50)}
-    assert summary({"workloads": rows}).splitlines()[2:] == [
-        "| a: forward | 3 | 1.20 | 0.90 | 9 8 |",
-        "| a: training | 1 | 2.00 | 2.00 | 1 8 |",
+    assert summary(speedups({"workloads": rows})).splitlines()[2:] == [
+        "| a: forward | 3 | 3.00 | 1.20 | 0.90 | 9 8 |",
+        "| a: training | 1 | 2.00 | 2.00 | 2.00 | 1 8 |",
     ]
+
+
+@pytest.mark.host
+def test_the_chart_has_the_manuals_rows_and_marks_other_runs():
+    found = chart.published_speedups((ROOT / "docs/performance.md").read_text("utf-8"))
+    assert found["KDA: training"][1] == "cuDNN*"
+    assert found["Delta rule: batch"][1] == "FlashInfer*"
+    assert found["sketched_linear: fp32"] == (3.0, "cuBLAS")
 
 
 class WithoutMemory(torch.overrides.TorchFunctionMode):

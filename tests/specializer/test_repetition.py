@@ -166,3 +166,24 @@ def test_a_docstring_gives_the_value_of_what_is_folded_away(own):
 @pytest.mark.host
 def test_a_function_that_launches_takes_only_its_own_arguments(own):
     assert b"\n    def launch_copy(count):\n" in own.generated()["own/generic.py"]
+
+
+def test_a_launch_that_is_left_out_leaves_nothing(tmp_path):
+    kernels = """
+@triton.jit
+def copy():
+    i, i_ok = tl.arange(0, 8), True
+    store(y[i], load(x[i]))
+
+def launch_extra():
+    if n > 8:
+        copy[1]()
+
+def launch():
+    launch_extra()
+    copy[1]()
+"""
+    declarations = 'DerivedSize("n", "8"), Input("x", "n"), Output("y", "n")'
+    reference = "def reference(x):\n    return x\n"
+    own = Own(tmp_path, declarations, kernels, reference)
+    assert not re.search(rb"(?m)^ +None$", own.generated()["own/generic.py"])
