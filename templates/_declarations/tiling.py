@@ -191,11 +191,11 @@ SSD_PIPELINE = [
 ]
 _NO_PIPELINE = (Knob("PIPELINED", "False"), Knob("WIDENS", "False"), *_PORTABLE_PREPARE)
 _GRADIENTS_PIPELINE = [
-    # A program of `fused_gradients` takes a while to start.
+    # The delta rule's and KDA's programs take a while to start.
     Knob(
         "PIPELINES",
-        "per_channel or not erases "
-        "or B * T * HV >= 180 * processors and B * T >= 192 * sequences",
+        "not erases or (B * T * HV >= 64 * processors if per_channel "
+        "else B * T * HV >= 180 * processors and B * T >= 192 * sequences)",
         (True, False),
     ),
     # There a key head's value heads round their sum one after another, so they must be few.
@@ -245,10 +245,10 @@ def chunks(
         ),
         *pipeline,
         *(_GRADIENTS_PIPELINE if backward else _NO_GRADIENTS),
-        Knob("STAGES_CHANNELS", "True", (True, False)),
+        Knob("STAGES_CHANNELS", "B * T * HV >= 128 * processors", (True, False)),
         Knob(
             "STAGED_CHANNELS",
-            f"{_ON_HOPPER} and erases and per_channel and l2norm and STAGES_CHANNELS",
+            f"{_ON_HOPPER} and erases and per_channel and l2norm and STAGES_CHANNELS and not batch_invariant",
         ),
         Knob("GATE_GROUP", gate_group),
         Knob("COLS", columns, (32, 64, 128)),

@@ -118,21 +118,21 @@ def test_kda_ends_at_each_level(rate):
     """Only some channels are steep. 2.5 and 3.8 come close to the limits of a mild chunk."""
     steep = torch.arange(128, device=DEVICE) % 9 == 0
     given = kda_call(lambda g: -g * torch.where(steep, rate, 0.01))
-    assert_within(RULE, pipelined(RULE, given), truth(RULE, given, gradients=True))
+    assert_within(RULE, pipelined(RULE, given, 1), truth(RULE, given, gradients=True))
 
 
 @pytest.mark.parametrize("size", [1e-12, 1e12])
 def test_a_mild_chunk_leaves_room_for_the_gradients(size):
     given = kda_call(lambda g: g * 0 - 1.28)
     given["v"] *= size
-    assert_within(RULE, pipelined(RULE, given), truth(RULE, given, gradients=True))
+    assert_within(RULE, pipelined(RULE, given, 1), truth(RULE, given, gradients=True))
 
 
 @pytest.mark.parametrize("gate", [-6, -25])
 def test_a_lone_steep_gate_keeps_its_gradients_digits(gate):
     lone = (torch.arange(130, device=DEVICE) % 64 == 20)[:, None, None]
     given = kda_call(lambda g: torch.where(lone, gate, g / -20))
-    found, expected = pipelined(RULE, given), truth(RULE, given, gradients=True)
+    found, expected = pipelined(RULE, given, 1), truth(RULE, given, gradients=True)
     assert relative_error(found["d_g"][:, 20::64], expected["d_g"][:, 20::64]) < 2e-2
 
 
@@ -141,7 +141,7 @@ def test_kdas_hard_heads_go_to_float64(noise, beta):
     given = kda_call(lambda g: g * 0) | {"output_final_state": True}
     given["k"] = torch.randn(128, device=DEVICE).bfloat16() + noise * given["k"]
     given["beta"] = torch.full_like(given["beta"], beta)
-    with on_sms(2, RULE, "solve_channels"):
+    with on_sms(1, RULE, "solve_channels"):
         found = evaluate(PACKAGE.function(RULE), given, gradients=True)
     assert_within(RULE, found, truth(RULE, given, gradients=True))
 
