@@ -193,11 +193,15 @@ def use_pytorch_path(module):
     """transformers binds other libraries' kernels if they are installed."""
     scope = vars(sys.modules[module])
     for name, it in list(scope.items()):
-        if inspect.isfunction(it) and any(
-            word in name
-            for word in ("delta", "conv1d", "mamba2_", "mamba_selective", "mamba_inner")
-        ):
+        words = "delta conv1d mamba2_ mamba_selective mamba_inner".split()
+        if not any(word in name for word in words):
+            continue
+        if inspect.isfunction(it):
             scope[name] = inspect.unwrap(it)
+        elif isinstance(it, torch.nn.Module):  # as `kernels` makes of a function
+            forward = type(it).forward
+            cell = forward.__closure__[forward.__code__.co_freevars.index("func")]
+            cell.cell_contents = inspect.unwrap(cell.cell_contents)
 
 
 def pair(name, **changes):
