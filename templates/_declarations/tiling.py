@@ -191,17 +191,18 @@ SSD_PIPELINE = [
 ]
 _NO_PIPELINE = (Knob("PIPELINED", "False"), Knob("WIDENS", "False"), *_PORTABLE_PREPARE)
 _GRADIENTS_PIPELINE = [
-    # A program of `fused_gradients` takes a while to start.
+    # The delta rule's and KDA's programs take a while to start.
     Knob(
         "PIPELINES",
-        "not erases or B * T * HV >= 180 * processors and B * T >= 192 * sequences",
+        "not erases or (B * T * HV >= 64 * processors if per_channel "
+        "else B * T * HV >= 180 * processors and B * T >= 192 * sequences)",
         (True, False),
     ),
     # There a key head's value heads round their sum one after another, so they must be few.
     Knob(
         "PIPELINED_GRADIENTS",
-        f"{_ON_HOPPER} and PIPELINES and not per_channel and (V == 128 and group <= 8 if erases "
-        "else V > 0 and V % 64 == 0 and not (labelled or l2norm))",
+        f"{_ON_HOPPER} and PIPELINES and (V == 128 and (per_channel or group <= 8) if erases "
+        "else V > 0 and V % 64 == 0 and not (per_channel or labelled or l2norm))",
     ),
     Knob("adjoint_parts", adjoint_parts, (1, 2, 4, 8, 16)),
 ]

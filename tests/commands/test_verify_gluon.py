@@ -17,7 +17,9 @@ DECLARATIONS = """Size("rows", "of both", samples=(170,)), DerivedSize("cols", "
 REFERENCE = "def reference(x):\n    return 2 * x\n"
 FULL = "        mbarrier.wait(full.index(n % 2), n // 2 & 1)\n"
 FREE = "        mbarrier.wait(free.index(n % 2), n // 2 & 1 ^ 1)\n"
+WORK = "cdiv(rows, 32)):\n        row, col"
 ARRIVE = "        mbarrier.arrive(free.index(n % 2))\n"
+INVALIDATE = "        mbarrier.invalidate(free.index(stage))\n"
 PAUSE = """    pause = gl.allocate_shared_memory(int64, [1, 1], mbarrier.MBarrierLayout())
     mbarrier.init(pause.index(0), count=1)
 """
@@ -49,8 +51,11 @@ def test_the_example_passes_and_runs_anywhere(tmp_path):
         ([(ARRIVE, "")], "a deadlock: all wait of feed, the kernel, work"),
         ([("32 * 64 * 4", "32 * 64 * 8")], "a deadlock"),
         ([("[rows, 64], [stride", "[rows + 1, 64], [stride")], "load out of bounds"),
+        ([(INVALIDATE, "")], "ends before mbarrier.invalidate"),
+        ([(INVALIDATE, 2 * INVALIDATE)], "or once invalid"),
+        ([(WORK, WORK.replace("32)", "32) - 1"))], "invalidated before its copies"),
     ],
-    ids="unwaited overwritten freed_early never_freed bytes bounds".split(),
+    ids="unwaited overwritten freed_early never_freed bytes bounds kept twice early".split(),
 )
 def test_verify_finds_a_mistake(tmp_path, changes, problem):
     problems = project(tmp_path, *changes).problems()
@@ -88,6 +93,7 @@ def test_a_copy_that_only_another_partition_waits_for(tmp_path, reader):
         ("def work(ring, full, free)", "def work(ring, full, free, pause)"),
         ("(work, (ring, full, free))", "(work, (ring, full, free, pause))"),
         ("    gl.warp_specialize", PAUSE + "    gl.warp_specialize"),
+        (INVALIDATE, INVALIDATE + "    mbarrier.invalidate(pause.index(0))\n"),
     )
     problems = own.problems()
     assert bool(problems) != bool(reader)

@@ -14,9 +14,8 @@ RULE = "gated_delta_rule"
 
 
 def kernel_of(family, arguments):
-    if family != RULE:
-        return "pipelined_gradients"
-    return "fused_gradients" if arguments["g"].ndim == 3 else "solve_channels"
+    fuses = family == RULE and arguments["g"].ndim == 3
+    return "fused_gradients" if fuses else "pipelined_gradients"
 
 
 def pipelined(family, arguments, sms=2):
@@ -78,7 +77,7 @@ def test_a_state_and_its_gradient_pass_through_segments(B, T, HV, sms, segments)
     + [("ssd", "C"), ("ssd", "dt")],
 )
 def test_one_gradient_alone(kind, name):
-    family, given = arguments_of(kind, 1, 70 if kind == "ssd" else 400, 1)
+    family, given = arguments_of(kind, 1, 400 if kind == "delta" else 70, 1)
     given |= {"output_final_state": False}
 
     def of_one(function, wanted):
@@ -116,7 +115,7 @@ def kda_call(gates):
 
 @pytest.mark.parametrize("rate", [0, 2.5, 3.8, 6.9, 20, 60, 300])
 def test_kda_ends_at_each_level(rate):
-    """Only some channels are steep. 3.8 comes close to the limit of a mild chunk."""
+    """Only some channels are steep. 2.5 and 3.8 come close to the limits of a mild chunk."""
     steep = torch.arange(128, device=DEVICE) % 9 == 0
     given = kda_call(lambda g: -g * torch.where(steep, rate, 0.01))
     assert_within(RULE, pipelined(RULE, given, 1), truth(RULE, given, gradients=True))

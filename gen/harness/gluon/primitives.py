@@ -61,10 +61,21 @@ class Model:
     def __init__(self) -> None:
         self._running: _Program | None = None
         wrap("set program", self._next_program)
+        wrap("launch", self._launch)
 
     def _next_program(self, original: Method, *args: Any) -> None:
-        self._running = None
+        self._end_program()
         original(*args)
+
+    def _launch(self, original: Method, *args: Any, **keywords: Any) -> None:
+        self._running = None  # which a fault has left
+        original(*args, **keywords)
+        self._end_program()
+
+    def _end_program(self) -> None:
+        ended, self._running = self._running, None
+        if ended and ended.barriers:
+            raise ScheduleFault("a program ends before mbarrier.invalidate")
 
     @property
     def _program(self) -> _Program:
@@ -73,7 +84,7 @@ class Model:
 
     def _barrier(self, shared: Shared) -> Barrier:
         if shared.address not in self._program.barriers:
-            raise ScheduleFault("a barrier is used before mbarrier.init")
+            raise ScheduleFault("a barrier is used before its init, or once invalid")
         return self._program.barriers[shared.address]
 
     def _arrive(self, barrier: Shared, count: int, expected_bytes: int = 0) -> None:
@@ -111,6 +122,11 @@ class Model:
 
     def mbarrier_init(self, barrier: Shared, count: Any) -> None:
         self._program.barriers[barrier.address] = Barrier(number(count))
+
+    def mbarrier_invalidate(self, barrier: Shared) -> None:
+        if self._barrier(barrier).copies:
+            raise ScheduleFault("a barrier is invalidated before its copies land")
+        del self._program.barriers[barrier.address]
 
     def mbarrier_expect(self, barrier: Shared, size: Any, pred: Any = True) -> None:
         if pred:
