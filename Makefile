@@ -106,7 +106,7 @@ else
 	$(ONE_CALL) --target sm_100 gated_attention
 	$(ONE_CALL) --target sm_120 ssd_mixer
 	$(ONE_CALL) --target gfx942 gated_attention
-	$(PYTEST) -m compiles tests/runtime $(patsubst %,tests/commands/test_%.py,installing verify_gluon)
+	$(PYTEST) -m compiles tests/runtime tests/families/test_pipelined_gradients.py $(patsubst %,tests/commands/test_%.py,installing verify_gluon)
 endif
 
 bench: gpu $(BENCH)  ## Compare with other libraries on this GPU

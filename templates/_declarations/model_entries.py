@@ -93,7 +93,16 @@ _CONVOLVING = ANY_LENGTH | _open("initial_state in_place")
 _SCANNING = ANY_LENGTH | _open("initial_state final_state in_place")
 _MIXING = ANY_LENGTH | _open("in_place remembers final_state")
 # For what runs so seldom that Hopper's own kernels would only be more to review.
-_PORTABLE: Keys = {"knobs.PIPELINES": False, "backward_knobs.PIPELINES": False}
+_PORTABLE: Keys = {
+    f"{of}knobs.{name}": False
+    for of in ("", "backward_")
+    for name in ("PIPELINES", "GLUON_PREPARE")
+}
+# These would add 1,600 lines to a package.
+_FEWER_SCHEDULES: Keys = {
+    "knobs.GLUON_PREPARE": False,
+    "backward_knobs.PIPELINED_SWEEPS": False,
+}
 _WEIGHTS = _open("weight_dtype norm_dtype bias_dtype")
 
 
@@ -131,11 +140,12 @@ def _delta(it: Delta) -> list[Entry]:
     mixer |= {"bounded": True} if it.bounded else {}
     channels = 2 * it.H * it.K + it.HV * it.V
     rule = heads | {"l2norm": True} | _slices("q k v", it.K, it.V)
-    if it.per_channel:
-        rule |= {f"{of}knobs.STAGES_CHANNELS": False for of in ("", "backward_")}
+    if it.HV * it.V >= 4096:  # too wide for segments to pay
+        rule["knobs.wanted_parts"] = 1
+    prefill = mixer | _MIXING | ({} if it.per_channel else _FEWER_SCHEDULES)
     norm = gate | _open("weight_dtype") | {"width": it.V, "backward": True}
     return [
-        ("gated_delta_mixer", mixer | _MIXING, "Prefill and training"),
+        ("gated_delta_mixer", prefill, "Prefill and training"),
         ("gated_delta_mixer", mixer | {"remembers": True} | ONE_TOKEN, "Decoding"),
         _verifying("gated_delta_mixer", mixer),
         (

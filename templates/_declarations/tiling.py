@@ -142,10 +142,8 @@ _ON_HOPPER = "not generic and dtype == bfloat16 and PRECISION is None and K == 1
 
 def _pipeline(fits: str, pays: str, widens: str, instead: str = "False") -> list[Knob]:
     """For `chunks/pipelined_sweep.py.jinja`. Where `instead` holds, another schedule in Gluon is used."""
-    # It takes a while to start. A mixer's also keeps a batch's steps from running beside it.
-    starts = "(16 if stages and erases else 7) * processors * swept + (64 * sequences if stages else 0)"
     return [
-        Knob("PIPELINES", f"{starts} <= B * T and {pays} or {instead}", (True, False)),
+        Knob("PIPELINES", f"{pays} or {instead}", (True, False)),
         Knob(
             "PIPELINED",
             f"{_ON_HOPPER} and {fits} and PIPELINES and not (batch_invariant or {instead})",
@@ -154,12 +152,16 @@ def _pipeline(fits: str, pays: str, widens: str, instead: str = "False") -> list
     ]
 
 
+def _repays(tokens_an_sm: str) -> str:
+    """A pipeline takes a while to start. A mixer's also keeps a batch's steps from running beside it."""
+    return f"{tokens_an_sm} * processors * swept + (64 * sequences if stages else 0) <= B * T"
+
+
 DELTA_PIPELINE = [
-    # What `recurrences/delta_rule/fused.py.jinja` serves. A mixer convolves in `prepare`,
-    # and a head that is done again in float64 needs its state as it was.
+    # What `recurrences/delta_rule/fused.py.jinja` serves. A head that is done again in float64 needs its state as it was.
     Knob(
-        "is_bare_rule",
-        "V == 128 and l2norm and not (stages or in_place or per_channel)",
+        "is_solvable",
+        "GLUON_PREPARE and V == 128 and l2norm and not (in_place or per_channel)",
     ),
     # A head takes one SM. The longest of a few packed sequences may have most of the tokens.
     Knob(
@@ -167,24 +169,42 @@ DELTA_PIPELINE = [
         "20 * sweeps >= (38 if packed else 11) * processors and B * T >= 192 * sequences",
         (True, False),
     ),
-    # `prepare` runs on the SMs that the sweep leaves. A mixer's, which convolves, needs more of them.
-    # KDA's needs them all, and so goes first.
-    Knob("wanted_sms", "(3 if stages and not per_channel else 2) * sweeps"),
-    Knob("OVERLAPS", "wanted_sms <= processors", (True, False)),
+    # `prepare` runs on the SMs that the sweep leaves. One that convolves needs more of them.
+    # KDA's needs yet more, and else goes first.
+    Knob("convolves_ahead", "stages and not (per_channel or is_solvable)"),
+    Knob("wanted_sms", "(3 if convolves_ahead else 2) * sweeps"),
+    Knob(
+        "OVERLAPS",
+        "10 * sweeps <= 3 * processors and l2norm and not in_place if per_channel else wanted_sms <= processors",
+        (True, False),
+    ),
+    # Segments repay their transitions from 4,096 tokens on. By SMs, so that `verify` reaches them.
+    Knob("may_split", "T >= 31 * processors"),
+    # On so few tokens, `prepare` goes first too.
+    Knob(
+        "is_brief",
+        "is_solvable and 2 * sweeps <= processors and B * T >= 256 * sequences "
+        "and (B * T < 7 * processors * sequences or 12 * sweeps <= processors and not may_split)",
+    ),
     *_pipeline(
         "V == 128",
-        "processors < (12 if T < 4096 else 9) * sweeps "
-        "and 8 * wanted_sms <= (9 if stages and not per_channel else 8) * processors",
-        "not per_channel and OVERLAPS and processors < 2 * wanted_sms",
-        instead="is_bare_rule and (FUSES or 9 * sweeps <= processors and T >= 4096)",
+        f"is_brief or {_repays('(16 if stages and not is_solvable else 7)')} "
+        "and (processors < (9 if may_split else 12) * sweeps or per_channel and T <= (8192 if OVERLAPS else 4096)) "
+        "and 8 * wanted_sms <= (9 if convolves_ahead else 8) * processors",
+        "OVERLAPS and processors < (5 * sweeps if per_channel else 2 * wanted_sms) and not is_brief",
+        instead="is_solvable and (FUSES or 9 * sweeps <= processors and may_split)",
     ),
-    Knob("STAGED_PREPARE", f"{_ON_HOPPER} and is_bare_rule and PIPELINES"),
+    Knob(
+        "STAGED_PREPARE", f"{_ON_HOPPER} and is_solvable and PIPELINES and not is_brief"
+    ),
 ]
-_PORTABLE_PREPARE = (Knob("STAGED_PREPARE", "False"), Knob("FUSES", "False"))
+_PORTABLE_PREPARE = [
+    Knob(name, "False") for name in ("STAGED_PREPARE", "FUSES", "is_brief")
+]
 SSD_PIPELINE = [
     *_pipeline(
         "V == 64 and not labelled",
-        "processors < 3 * sweeps and (not packed or sweeps <= 2 * processors)",
+        f"{_repays('7')} and processors < 3 * sweeps and (not packed or sweeps <= 2 * processors)",
         "False",
     ),
     *_PORTABLE_PREPARE,
@@ -204,9 +224,20 @@ _GRADIENTS_PIPELINE = [
         f"{_ON_HOPPER} and PIPELINES and (V == 128 and (per_channel or group <= 8) if erases "
         "else V > 0 and V % 64 == 0 and not (per_channel or labelled or l2norm))",
     ),
+    Knob(
+        "PIPELINED_SWEEPS",
+        "B * T >= (512 if erases else 256) * sequences",
+        (True, False),
+    ),
     Knob("adjoint_parts", adjoint_parts, (1, 2, 4, 8, 16)),
 ]
 _NO_GRADIENTS = [Knob("PIPELINED_GRADIENTS", "False"), Knob("adjoint_parts", "1")]
+
+# A program of Hopper's gradients takes a whole SM, and a short call should have some for each.
+_GRADIENTS_TEAM = (
+    "32 if B * T * HV >= 4096 * processors "
+    f"else 5 if {_ON_HOPPER} and B * T * HV < 2048 * processors else 16"
+)
 
 
 def chunks(
@@ -215,7 +246,7 @@ def chunks(
     pipeline: Sequence[Knob] = _NO_PIPELINE,
 ) -> list[Knob]:
     turns = "(erases or per_channel) and " if backward else ""
-    limit = "32 if B * T * HV >= 4096 * processors else 16" if backward else "16"
+    limit = _GRADIENTS_TEAM if backward else "16"
     registers = 128 if backward else 96
     cuts = [] if backward else [Knob("wanted_parts", parts, (1, 2, 4, 8, 16))]
     segments = "1" if backward else "1 if erases else wanted_parts"
@@ -243,12 +274,16 @@ def chunks(
             f"None if CHUNK < 64 else 168 if erases or l2norm else {registers}",
             (None, 96, 128, 168),
         ),
+        Knob(
+            "GLUON_PREPARE",
+            "not per_channel or B * T * HV >= 128 * processors",
+            (True, False),
+        ),
         *pipeline,
         *(_GRADIENTS_PIPELINE if backward else _NO_GRADIENTS),
-        Knob("STAGES_CHANNELS", "B * T * HV >= 128 * processors", (True, False)),
         Knob(
             "STAGED_CHANNELS",
-            f"{_ON_HOPPER} and erases and per_channel and l2norm and STAGES_CHANNELS and not batch_invariant",
+            f"{_ON_HOPPER} and erases and per_channel and l2norm and GLUON_PREPARE and not batch_invariant",
         ),
         Knob("GATE_GROUP", gate_group),
         Knob("COLS", columns, (32, 64, 128)),

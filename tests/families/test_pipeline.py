@@ -16,6 +16,10 @@ from kernfit.templates.gated_delta_rule.reference import reference
 pytestmark = NEEDS_HOPPER
 
 
+def is_kdas(kernel):
+    return kernel == "solve_channels_ahead"
+
+
 def truth(*tokens, **keywords):
     wide = {name: mapped(widened, it) for name, it in keywords.items()}
     return reference(*map(widened, tokens), l2norm=True, **wide)
@@ -28,14 +32,17 @@ def truth(*tokens, **keywords):
         (32, 960, "solve_ahead"),
         (4, 2000, "fused_sweep"),
         (76, 4100, "pipelined_transitions"),
+        (132, 960, "pipelined_sweep"),
+        (27, 1700, "solve_channels_ahead"),
+        (40, 2500, "solve_channels_ahead"),
     ],
-    ids=["two groups", "one group", "fused", "segments"],
+    ids="two_groups one_group fused segments brief kda_two_groups kda_one".split(),
 )
 def test_packed_sequences_keep_apart(sms, longest, kernel):
     """One is empty, one is NaN, and no sequence has the last tokens."""
     lengths = [70, 0, 3, longest]
     edges = integers([0, *accumulate(lengths)])
-    tokens = inputs(1, sum(lengths) + 5)
+    tokens = inputs(1, sum(lengths) + 5, per_channel=is_kdas(kernel))
     states = dict(initial_state=torch.randn(4, 2, 128, 128, device=DEVICE))
     states |= dict(cu_seqlens=edges, output_final_state=True)
     expected, final = truth(*tokens, **states)
@@ -51,19 +58,23 @@ def test_packed_sequences_keep_apart(sms, longest, kernel):
 
 @pytest.mark.parametrize("per_channel", [False, True])
 def test_a_batch_of_rows(per_channel):
-    tokens = inputs(2, 300, 2, 2)
-    if per_channel:
-        tokens[3] = torch.rand(2, 300, 2, 128, device=DEVICE) / -5
+    tokens = inputs(2, 300, 2, 2, per_channel)
     with on_sms(16):
         o, _ = rule(*tokens)
     assert relative_error(o, truth(*tokens)[0]) < 1e-2
 
 
 @pytest.mark.parametrize(
-    "sms, T, kernel", [(2, 530, "fused_sweep"), (20, 5200, "pipelined_transitions")]
+    "sms, T, kernel",
+    [
+        (2, 530, "fused_sweep"),
+        (20, 5200, "pipelined_transitions"),
+        (132, 270, "pipelined_sweep"),
+        (7, 530, "solve_channels_ahead"),
+    ],
 )
 def test_rows_end_in_their_states(sms, T, kernel):
-    tokens = inputs(1, T)
+    tokens = inputs(1, T, per_channel=is_kdas(kernel))
     with on_sms(sms, kernel=kernel):
         found = rule(*tokens, output_final_state=True)
     expected = truth(*tokens, output_final_state=True)
@@ -71,7 +82,12 @@ def test_rows_end_in_their_states(sms, T, kernel):
 
 
 @pytest.mark.parametrize("edges", [(0, 700, 0, 800), (600, 0, 800, 30)])
-def test_no_sweep_waits_for_the_chunks_of_malformed_offsets(edges, monkeypatch):
+@pytest.mark.parametrize(
+    "sms, T, kernel", [(24, 800, "solve_ahead"), (20, 1280, "solve_channels_ahead")]
+)
+def test_no_sweep_waits_for_the_chunks_of_malformed_offsets(
+    edges, sms, T, kernel, monkeypatch
+):
     if not GPU:
         from kernfit.harness.memory import Watch
 
@@ -81,9 +97,10 @@ def test_no_sweep_waits_for_the_chunks_of_malformed_offsets(edges, monkeypatch):
         monkeypatch.setattr(Watch, "_load", inside)
         monkeypatch.setattr(Watch, "_store", inside)
         monkeypatch.setattr(Runner, "_check_written", lambda *_: None)
-    with on_sms(24, kernel="solve_ahead"):
-        o, _ = rule(*inputs(1, 800), cu_seqlens=integers(edges))
-    assert o.cpu().shape == (1, 800, 2, 128)
+    tokens = inputs(1, T, per_channel=is_kdas(kernel))
+    with on_sms(sms, kernel=kernel):
+        o, _ = rule(*tokens, cu_seqlens=integers(edges))
+    assert o.cpu().shape == (1, T, 2, 128)
 
 
 @pytest.mark.gpu
@@ -104,11 +121,19 @@ def test_heads_that_lie_apart(sms, kernel):
     assert relative_error(o, truth(*tokens)[0]) < 1e-2
 
 
-@pytest.mark.parametrize("sms, kernel", [(2, "fused_sweep"), (12, "solve_ahead")])
+@pytest.mark.parametrize(
+    "sms, kernel",
+    [
+        (2, "fused_sweep"),
+        (12, "solve_ahead"),
+        (132, "pipelined_sweep"),
+        (7, "solve_channels_ahead"),
+    ],
+)
 @pytest.mark.parametrize("noise, beta", [(0.003, 0.9), (0.5, 2.0), (30, 1e-7)])
 def test_hard_heads_go_to_float64(sms, kernel, noise, beta):
     """Keys that are nearly equal, or alike and reflected. A small β is not hard."""
-    q, k, v, g, betas = inputs(1, 512)
+    q, k, v, g, betas = inputs(1, 512, per_channel=is_kdas(kernel))
     k = torch.randn(128, device=DEVICE).bfloat16() + noise * k
     tokens = q, k, v, g * 0, torch.full_like(betas, beta)
     with on_sms(sms, kernel=kernel):
@@ -133,6 +158,29 @@ def test_a_servers_traffic(kind, sizes, sms, prompt, store):
     with on_sms(sms, operation):
         errors = serve(layer, store, seed=1, calls=8, rows=3, prompts=(prompt,))
     assert max(errors.values()) < 1e-2
+
+
+@pytest.mark.parametrize(
+    "kind, sms, T, kernel",
+    [
+        ("delta", 2, 600, "fused_sweep"),
+        ("delta", 12, 600, "solve_ahead"),
+        ("delta", 132, 600, "pipelined_sweep"),
+        ("delta", 36, 4200, "pipelined_transitions"),
+        ("kda", 14, 900, "solve_channels_ahead"),
+    ],
+)
+def test_a_mixer_that_keeps_no_pool(kind, sms, T, kernel):
+    """Its second sequence has nearly equal keys, and no sequence the last tokens."""
+    layer = Layer(kind, 1, 2, 128, 128, log_rates=(-12, -1))
+    layer.function = PACKAGE.function("gated_delta_mixer")
+    tokens = layer.tokens(T)
+    tokens[0][:, -205:, 128:256] = layer.randn(128) + 0.003 * layer.randn(1, 205, 128)
+    batch = dict(cu_seqlens=integers([0, T - 205, T - 5]), output_final_state=True)
+    with on_sms(sms, "gated_delta_mixer", kernel):
+        found = layer(tokens, **batch)
+    assert max(map(relative_error, found, layer.truth(tokens, **batch))) < 1e-2
+    assert not found[0][:, -5:].any()
 
 
 @pytest.mark.parametrize("kind", ["delta", "kda"])
@@ -176,52 +224,3 @@ def test_the_portable_kernels_step_in():
         o, _ = rule(*tokens)
     assert len(plans) == 2 and "sweep" in plans[1] and runner.ran == "qwen3_5_prefill"
     assert relative_error(o, truth(*tokens)[0]) < 1e-2
-
-
-@pytest.mark.gpu
-def test_a_thousand_launches_of_a_mixer_give_the_same_bits():
-    layer, beside = Layer("delta", 16, 32, 128, 128), torch.cuda.Stream()
-    layer.function = PACKAGE.function("gated_delta_mixer")
-    tokens, others = layer.tokens(4000), layer.tokens(4000)
-    square = torch.randn(2048, 2048, device=DEVICE, dtype=torch.bfloat16)
-    sms = torch.cuda.get_device_properties(0).multi_processor_count
-    with on_sms(sms, "gated_delta_mixer", "prepare_ahead"):
-        first = layer(tokens)
-    differs = torch.zeros((), dtype=torch.bool, device=DEVICE)
-    for _ in range(1000):
-        with torch.cuda.stream(beside):
-            square @ square
-        layer(others)
-        differs |= (first != layer(tokens)).any()
-    assert not differs
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(
-    "sizes, kernel",
-    [
-        ((1, 4000, 16, 32), "solve_ahead"),
-        ((2, 2000, 16, 32), "solve_ahead"),
-        ((16, 500, 8, 16), "fused_sweep"),
-        ((4, 1000, 16, 32), "fused_sweep"),
-        ((1, 9000, 2, 8), "pipelined_transitions"),
-    ],
-)
-def test_a_thousand_launches_on_a_busy_gpu_give_the_same_bits(sizes, kernel):
-    """Other inputs come between, or stale scratch would hold the right numbers.
-    One key head runs in float64."""
-    tokens, others, beside = inputs(*sizes), inputs(*sizes), torch.cuda.Stream()
-    tokens[1][-1, :, -1] = 1 + 0.003 * tokens[1][-1, :, -1]
-    square = torch.randn(2048, 2048, device=DEVICE, dtype=torch.bfloat16)
-    with on_sms(
-        torch.cuda.get_device_properties(0).multi_processor_count, kernel=kernel
-    ):
-        first = rule(*tokens, output_final_state=True)
-    differs = torch.zeros((), dtype=torch.bool, device=DEVICE)
-    for _ in range(1000):
-        with torch.cuda.stream(beside):
-            square @ square
-        rule(*others, output_final_state=True)
-        for a, b in zip(first, rule(*tokens, output_final_state=True), strict=True):
-            differs |= (a != b).any()
-    assert not differs

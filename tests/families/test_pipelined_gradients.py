@@ -3,14 +3,26 @@
 import pytest
 import torch
 from conftest import DEVICE
+from generating import Project
 from operation_calls import BF16, NAN, assert_within, call, evaluate, offsets, truth
 from pipelining import NEEDS_HOPPER, PACKAGE, inputs, on_sms
 from seeding import seeded as seeded
 
+from kernfit.harness.jobs import find_jobs
 from kernfit.harness.sampling import mapped, relative_error
+from kernfit.verify.command import compile_jobs, verify
 
 pytestmark = NEEDS_HOPPER
 RULE = "gated_delta_rule"
+ATTENTION = """families = ["gated_attention"]
+targets = ["sm_90"]
+[[gated_attention]]
+name = "heads"
+dtype = "bf16"
+K = 128
+V = 128
+backward = true
+"""
 
 
 def kernel_of(family, arguments):
@@ -21,6 +33,12 @@ def kernel_of(family, arguments):
 def pipelined(family, arguments, sms=2):
     with on_sms(sms, family, kernel_of(family, arguments)):
         return evaluate(PACKAGE.function(family), arguments, gradients=True)
+
+
+def of_one(function, wanted):
+    return lambda **every: function(
+        **mapped(torch.Tensor.detach, every) | {wanted: every[wanted]}
+    )
 
 
 def arguments_of(kind, B, T, H):
@@ -79,11 +97,6 @@ def test_a_state_and_its_gradient_pass_through_segments(B, T, HV, sms, segments)
 def test_one_gradient_alone(kind, name):
     family, given = arguments_of(kind, 1, 400 if kind == "delta" else 70, 1)
     given |= {"output_final_state": False}
-
-    def of_one(function, wanted):
-        return lambda **every: function(
-            **mapped(torch.Tensor.detach, every) | {wanted: every[wanted]}
-        )
 
     with on_sms(2, family, kernel_of(family, given)):
         found = evaluate(of_one(PACKAGE.function(family), name), given, gradients=True)
@@ -146,22 +159,40 @@ def test_kdas_hard_heads_go_to_float64(noise, beta):
     assert_within(RULE, found, truth(RULE, given, gradients=True))
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("kind", ["delta", "kda", "ssd"])
-def test_a_thousand_launches_on_a_busy_gpu_give_the_same_bits(kind):
-    (family, given), beside = arguments_of(kind, 2, 1000, 16), torch.cuda.Stream()
-    square = torch.randn(2048, 2048, device=DEVICE, dtype=BF16)
-    sms = torch.cuda.get_device_properties(0).multi_processor_count
-    with on_sms(sms, family, kernel_of(family, given)):
-        first = evaluate(PACKAGE.function(family), given, True, torch.Tensor.detach)
-    differs = torch.zeros((), dtype=torch.bool, device=DEVICE)
-    for _ in range(1000):
-        with torch.cuda.stream(beside):
-            square @ square
-        found = evaluate(PACKAGE.function(family), given, True, torch.Tensor.detach)
-        for name, it in first.items():
-            differs |= (it != found[name]).any()
-    assert not differs
+@pytest.mark.parametrize("kind", ["delta", "ssd"])
+@pytest.mark.parametrize("edges", [None, (3, 1100, 1100, 1700)])
+def test_pipelined_sweeps_carry_a_state_and_its_gradient(kind, edges):
+    """Gentle gates, so that a last token reaches the first state."""
+    family, given = arguments_of(kind, 1, 1710 if edges else 1100, 1)
+    given["initial_state"] = torch.randn(3 if edges else 1, 2, 128, 128, device=DEVICE)
+    if kind == "ssd":
+        given["A"] /= 300
+        given["initial_state"] = given["initial_state"][:, :, :64].contiguous().mT
+    else:
+        given |= {"g": given["g"] / 100, "beta": given["beta"] / 8}
+    given |= {"cu_seqlens": offsets(*edges)} if edges else {}
+    with on_sms(8, family, "pipelined_backward_sweeps"):
+        found = evaluate(PACKAGE.function(family), given, gradients=True)
+    assert_within(family, found, truth(family, given, gradients=True))
+
+
+@pytest.mark.parametrize("name", ["x", "dt", "initial_state"])
+def test_pipelined_sweeps_for_one_gradient(name):
+    _, given = arguments_of("ssd", 1, 330, 1)
+    given["initial_state"] = torch.randn(1, 2, 64, 128, device=DEVICE).mT
+    with on_sms(2, "ssd", "pipelined_backward_sweeps"):
+        found = evaluate(of_one(PACKAGE.function("ssd"), name), given, gradients=True)
+    expected = truth("ssd", given, gradients=True)[f"d_{name}"]
+    assert relative_error(found[f"d_{name}"], expected) < 2e-2
+
+
+def test_pipelined_sweeps_leave_hard_heads_to_float64():
+    q, k, v, g, beta = inputs(1, 520)
+    k = torch.randn(128, device=DEVICE).bfloat16() + 0.003 * k
+    given = dict(q=q, k=k, v=v, g=g * 0, beta=beta * 0 + 0.9, l2norm=True)
+    with on_sms(2, RULE, "pipelined_backward_sweeps"):
+        found = evaluate(PACKAGE.function(RULE), given, gradients=True)
+    assert_within(RULE, found, truth(RULE, given, gradients=True))
 
 
 def test_key_heads_without_value_heads_get_zeros():
@@ -170,3 +201,14 @@ def test_key_heads_without_value_heads_get_zeros():
         given = dict(q=q, k=k, v=v, g=g, beta=beta, l2norm=True)
         found = evaluate(PACKAGE.function(RULE), given, gradients=True)
     assert not found["d_q"].any() and not found["d_k"].any()
+
+
+@pytest.mark.compiles
+@pytest.mark.usefixtures("copied_generics")
+def test_an_own_entry_of_gated_attention(tmp_path):
+    """No built-in one has a decay for each head, or two stages to a head."""
+    project = Project(tmp_path, ATTENTION)
+    backward = project.generated()["gated_attention_backward/heads.py"]
+    assert b"def pipelined_backward_sweeps(" in backward
+    jobs = [it for it in find_jobs(project.config) if it.variant == "heads"]
+    assert verify(jobs, compile_jobs(jobs, ["sm_90"], 1), as_json=False)

@@ -28,11 +28,12 @@ def on_sms(count, operation="gated_delta_rule", kernel="pipelined_sweep"):
     assert kernel in names
 
 
-def inputs(B, T, H=1, HV=2):
+def inputs(B, T, H=1, HV=2, per_channel=False):
     q, k, v = (
         torch.randn(B, T, it, 128, device=DEVICE).bfloat16() for it in (H, H, HV)
     )
     g, beta = torch.rand(2, B, T, HV, device=DEVICE)
+    g = 4 * torch.rand(v.shape, device=DEVICE) if per_channel else g
     return [q, k, v, g / -20, beta.bfloat16()]
 
 

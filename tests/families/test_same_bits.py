@@ -1,0 +1,118 @@
+"""A thousand launches of each of Hopper's schedules, on a GPU that a stream and a process share."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+from conftest import DEVICE
+from operation_calls import BF16, call, evaluate
+from pipelining import NEEDS_HOPPER, PACKAGE, inputs, on_sms
+from seeding import seeded as seeded
+from traffic import Layer
+
+from kernfit.harness.sampling import leaves
+
+pytestmark = [pytest.mark.gpu, NEEDS_HOPPER]
+NEIGHBOUR = """
+import select, sys, torch
+square = torch.randn(2048, 2048, device="cuda")
+print(flush=True)
+while not select.select([sys.stdin], [], [], 0.001)[0]:
+    (square @ square).sum().item()
+"""
+
+
+@pytest.fixture(scope="module", autouse=True)
+def another_process():
+    """SMs are then switched in the middle of a kernel. It ends with its input."""
+    pipes = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    with subprocess.Popen([sys.executable, "-c", NEIGHBOUR], **pipes) as process:
+        assert process.stdout.readline()
+        yield
+        assert process.poll() is None
+
+
+def assert_repeats(operation, kernel, run, given, others):
+    """Other inputs come between, or stale scratch would hold the right numbers."""
+    square, beside = (
+        torch.randn(2048, 2048, device=DEVICE).to(BF16),
+        torch.cuda.Stream(),
+    )
+    sms = torch.cuda.get_device_properties(0).multi_processor_count
+    with on_sms(sms, operation, kernel):
+        first = dict(leaves(run(given)))
+    differs = torch.zeros((), dtype=torch.bool, device=DEVICE)
+    for _ in range(1000):
+        with torch.cuda.stream(beside):
+            square @ square
+        run(others)
+        for name, it in leaves(run(given)):
+            differs |= (it != first[name]).any()
+    assert not differs
+
+
+def rule_call(*sizes):
+    """One key head runs in float64."""
+    given = dict(zip("q k v g beta".split(), inputs(*sizes), strict=True))
+    given["k"][-1, :, -1] = 1 + 0.003 * given["k"][-1, :, -1]
+    return given | dict(l2norm=True, output_final_state=True)
+
+
+@pytest.mark.parametrize(
+    "sizes, kernel",
+    [
+        ((1, 500, 16, 32), "pipelined_sweep"),
+        ((1, 4000, 16, 32), "solve_ahead"),
+        ((2, 2000, 16, 32), "solve_ahead"),
+        ((16, 500, 8, 16), "fused_sweep"),
+        ((4, 1000, 16, 32), "fused_sweep"),
+        ((1, 9000, 2, 8), "pipelined_transitions"),
+        ((1, 2000, 16, 16, True), "solve_channels_ahead"),
+        ((1, 2000, 32, 32, True), "solve_channels_ahead"),
+    ],
+)
+def test_the_delta_rule(sizes, kernel):
+    def run(given):
+        return PACKAGE.function("gated_delta_rule")(**given)
+
+    calls = rule_call(*sizes), rule_call(*sizes)
+    assert_repeats("gated_delta_rule", kernel, run, *calls)
+
+
+@pytest.mark.parametrize("kernel", ["solve_ahead", "prepare_ahead"])
+def test_a_mixer(kernel):
+    layer = Layer("delta", 16, 32, 128, 128)
+    layer.function = PACKAGE.function("gated_delta_mixer")
+
+    def run(tokens):
+        in_place = kernel == "prepare_ahead"
+        pool = {"state": layer.pools(1)["state"].contiguous()} if in_place else {}
+        return layer(tokens, **pool), pool
+
+    calls = layer.tokens(4000), layer.tokens(4000)
+    assert_repeats("gated_delta_mixer", kernel, run, *calls)
+
+
+@pytest.mark.parametrize(
+    "kind, kernel",
+    [
+        ("delta", "pipelined_backward_sweeps"),
+        ("kda", "pipelined_gradients"),
+        ("ssd", "pipelined_backward_sweeps"),
+    ],
+)
+def test_training(kind, kernel):
+    family = "ssd" if kind == "ssd" else "gated_delta_rule"
+
+    def new_call():
+        if kind == "ssd":
+            given = call(family, BF16, B=2, T=1000, H=16, K=128, V=64)
+            return given | {"initial_state": None, "z": None}
+        tokens = inputs(2, 1000, 16, 32, kind == "kda")
+        return dict(zip("q k v g beta".split(), tokens, strict=True), l2norm=True)
+
+    def run(given):
+        return evaluate(PACKAGE.function(family), given, True, torch.Tensor.detach)
+
+    assert_repeats(family, kernel, run, new_call(), new_call())
