@@ -9,7 +9,7 @@ from conftest import DEVICE
 from operation_calls import BF16, call, evaluate
 from pipelining import NEEDS_HOPPER, PACKAGE, inputs, on_sms
 from seeding import seeded as seeded
-from traffic import Layer
+from traffic import Layer, integers
 
 from kernfit.harness.sampling import leaves
 
@@ -84,11 +84,13 @@ def test_the_delta_rule(sizes, kernel):
 def test_a_mixer(kernel):
     layer = Layer("delta", 16, 32, 128, 128)
     layer.function = PACKAGE.function("gated_delta_mixer")
+    batch = dict(cu_seqlens=integers([0, 4000]), slots=integers([0]))
 
     def run(tokens):
-        in_place = kernel == "prepare_ahead"
-        pool = {"state": layer.pools(1)["state"].contiguous()} if in_place else {}
-        return layer(tokens, **pool), pool
+        if kernel == "solve_ahead":
+            return layer(tokens)
+        pools = layer.pools(1)
+        return layer(tokens, **batch, **pools), pools
 
     calls = layer.tokens(4000), layer.tokens(4000)
     assert_repeats("gated_delta_mixer", kernel, run, *calls)
