@@ -53,9 +53,7 @@ def assert_repeats(operation, kernel, run, given, others):
 
 
 def rule_call(*sizes):
-    """One key head runs in float64."""
     given = dict(zip("q k v g beta".split(), inputs(*sizes), strict=True))
-    given["k"][-1, :, -1] = 1 + 0.003 * given["k"][-1, :, -1]
     return given | dict(l2norm=True, output_final_state=True)
 
 
@@ -73,11 +71,14 @@ def rule_call(*sizes):
     ],
 )
 def test_the_delta_rule(sizes, kernel):
+    """In the call that is compared, one key head runs in float64."""
+
     def run(given):
         return PACKAGE.function("gated_delta_rule")(**given)
 
-    calls = rule_call(*sizes), rule_call(*sizes)
-    assert_repeats("gated_delta_rule", kernel, run, *calls)
+    given = rule_call(*sizes)
+    given["k"][-1, :, -1] = 1 + 0.003 * given["k"][-1, :, -1]
+    assert_repeats("gated_delta_rule", kernel, run, given, rule_call(*sizes))
 
 
 @pytest.mark.parametrize("kernel", ["solve_ahead", "prepare_ahead"])
