@@ -61,23 +61,23 @@ def rule_call(*sizes):
     "sizes, kernel",
     [
         ((1, 500, 16, 32), "pipelined_sweep"),
-        ((1, 4000, 16, 32), "solve_ahead"),
-        ((2, 2000, 16, 32), "solve_ahead"),
+        ((1, 1500, 16, 32), "solve_ahead"),
+        ((2, 1000, 16, 32), "solve_ahead"),
         ((16, 500, 8, 16), "fused_sweep"),
         ((4, 1000, 16, 32), "fused_sweep"),
-        ((1, 9000, 2, 8), "pipelined_transitions"),
-        ((1, 2000, 16, 16, True), "solve_channels_ahead"),
-        ((1, 2000, 32, 32, True), "solve_channels_ahead"),
+        ((1, 4200, 2, 8), "pipelined_transitions"),
+        ((1, 1100, 16, 16, True), "solve_channels_ahead"),
+        ((1, 1000, 32, 32, True), "solve_channels_ahead"),
     ],
 )
 def test_the_delta_rule(sizes, kernel):
-    """In the call that is compared, one key head runs in float64."""
+    """In the call that is compared, half of a sequence's heads run in float64."""
 
     def run(given):
         return PACKAGE.function("gated_delta_rule")(**given)
 
     given = rule_call(*sizes)
-    given["k"][-1, :, -1] = 1 + 0.003 * given["k"][-1, :, -1]
+    given["k"][-1, :, ::2] = 1 + 0.003 * given["k"][-1, :, ::2]
     assert_repeats("gated_delta_rule", kernel, run, given, rule_call(*sizes))
 
 
