@@ -95,7 +95,8 @@ def test_a_state_and_its_gradient_pass_through_segments(B, T, HV, sms, segments)
     + [("ssd", "C"), ("ssd", "dt")],
 )
 def test_one_gradient_alone(kind, name):
-    family, given = arguments_of(kind, 1, 400 if kind == "delta" else 70, 1)
+    """A program takes several chunks, with much of its code folded away."""
+    family, given = arguments_of(kind, 1, 400 if kind == "delta" else 200, 1)
     given |= {"output_final_state": False}
 
     with on_sms(2, family, kernel_of(family, given)):
