@@ -183,7 +183,8 @@ DELTA_PIPELINE = [
     # On so few tokens, `prepare` goes first too.
     Knob(
         "is_brief",
-        "is_solvable and 2 * sweeps <= processors and B * T >= 256 * sequences "
+        "is_solvable and 2 * sweeps <= processors "
+        "and B * T >= (256 if 8 * sweeps <= processors else 384) * sequences "
         "and (B * T < 7 * processors * sequences or 12 * sweeps <= processors and not may_split)",
     ),
     *_pipeline(
