@@ -44,12 +44,13 @@ def both_times(operation: str, workload: Workload) -> tuple[float, float] | None
     run = partial(step, function, workload.inputs, workload.trained, upstream)
     if not has_gluon(run):
         return None
-    found, time = run(), time_call(run, 2).microseconds
+    calls = 10 if upstream.numel() < 2**24 else 2  # each holds its own memory
+    found, time = run(), time_call(run, calls).microseconds
     gpu = replace(gpu_of(upstream.device), gluon_capability=0)
     with steered(Steering(backend=Launcher, gpu=gpu)):
         if not (error := max(map(relative_error, found, run()))) < 2e-2:
             raise SystemExit(f"error: the results differ by {error:.1e}")
-        return time, time_call(run, 2).microseconds
+        return time, time_call(run, calls).microseconds
 
 
 def main(
