@@ -71,4 +71,6 @@ def _mix(layer: Any, call: Call) -> Tensor:
 def _derive_buffers(layer: Any) -> None:
     """For the probe. The stock code reads powers of the decay, which must follow its rate."""
     rate = layer.slope_rate.abs_().div_(4)
-    layer.query_decay, layer.key_decay, layer.diagonal_decay = layer.decay_factors(rate)
+    with rate.device:  # which the stock code may not name
+        factors = layer.decay_factors(rate)
+    layer.query_decay, layer.key_decay, layer.diagonal_decay = factors

@@ -12,12 +12,14 @@ import transformers
 from conftest import DEVICE
 from tiny_models import (
     ARCHITECTURES,
+    RELEASE,
     UNFUSED,
     alone,
     assert_near,
     cached,
     config_of,
     positions_of,
+    recurrent_layer,
     stock,
     tokens,
 )
@@ -97,6 +99,13 @@ def test_a_changed_recurrence_stays_stock(
     assert "the probe's prefill differs" in caplog.text
 
 
+def test_the_probe_derives_buffers_on_the_layers_device():
+    """The stock code of transformers 5.17 names no device."""
+    layer = recurrent_layer(kernfit.accelerate(stock("minimax"))).to("meta")
+    layer.kernfit_derive_buffers()
+    assert {it.device.type for it in layer.buffers()} == {"meta"}
+
+
 def test_the_probe_reaches_a_layer_behind_experts(later_release):
     model = stock("minimax", layer_types=["full_attention", "linear_attention"])
     assert "MiniMaxLightningAttention" in served(kernfit.accelerate(model))
@@ -105,6 +114,8 @@ def test_the_probe_reaches_a_layer_behind_experts(later_release):
 @pytest.fixture
 def remote_code(tmp_path, monkeypatch):
     """LFM2's source as a module of the user's, with these changes."""
+    if RELEASE < (5, 22):
+        pytest.skip("this release's LFM2 passes no keywords on to its layer")
 
     def load(*changes):
         text = inspect.getsource(sys.modules[type(stock("lfm2")).__module__])

@@ -14,6 +14,7 @@ import kernfit
 from kernfit.kernels._shared.dispatch.dispatcher import Dispatcher
 from kernfit.kernels._shared.supported import release
 
+RELEASE = release(transformers.__version__)
 # Early releases keep no recurrent states to go back to, and so verify no drafts.
 ROLLS_BACK = hasattr(transformers.Cache, "get_recurrent_states_to_keep")
 VOCABULARY = 50
@@ -115,7 +116,8 @@ KIN = {
         LFM | SLIDING | dict(layer_types=[*LFM["layer_types"], "sliding_attention"]),
     ),
 }
-KIN_HERE = {name: it for name, it in KIN.items() if hasattr(transformers, it[0])}
+ABSENT = {name for name, it in KIN.items() if not hasattr(transformers, it[0])}
+KIN_HERE = {name: it for name, it in KIN.items() if name not in ABSENT}
 # In an early release the others pass only by the probe, and their attention takes no packed row.
 if not hasattr(transformers, "Qwen4TextConfig"):
     KIN = {it: KIN[it] for it in ("bamba", "zamba2", "lfm2_moe")}
@@ -152,13 +154,16 @@ UNFUSED = {
     ),
 }
 # Before this release RecurrentGemma takes no dict of masks, and so fails the probe.
-if release(transformers.__version__) < (5, 23):
+if RELEASE < (5, 23):
     del UNFUSED["recurrent_gemma"]
+    ABSENT.add("recurrent_gemma")
 EVERY = ARCHITECTURES | KIN | UNFUSED
 KINDS = ["qwen3_5", "mamba2", "lfm2"]  # one for each module that serves them
 
 
 def config_of(name, **changes):
+    if name in ABSENT:
+        pytest.skip(f"{name} needs a later transformers")
     cls, settings = EVERY.get(name) or KIN_HERE[name]
     return getattr(transformers, cls)(**copy.deepcopy(COMMON | settings | changes))
 
