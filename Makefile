@@ -75,9 +75,7 @@ test-triton-%: $(DEV) .venv/triton-%/triton
 
 test-oldest: $(DEV) $(OLDEST)/transformers  ## The models' tests on the oldest supported transformers
 	PYTHONPATH="$(CURDIR)/$(OLDEST)" $(PYTEST) -p no:huggingface_hub \
-		$(patsubst %,tests/models/test_%.py,architectures surroundings init_model) \
-		$(patsubst %,tests/models/test_kin.py::test_%,a_packed_batch_trains generating_from_left_padding) \
-		$(patsubst %,tests/models/test_unfused.py::test_%,a_packed_batch_trains_with_checkpoints beams_from_left_padding)
+		$(patsubst %,tests/models/test_%.py,architectures surroundings init_model kin probe unfused) tests/distributed/test_long_rows.py
 
 test-engines: test-engine-vllm test-engine-sglang  ## The plug-ins, under the engines' own Python
 

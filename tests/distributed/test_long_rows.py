@@ -70,7 +70,7 @@ def models():
 
 def unfused_models():
     """Only as far as the first recurrent layer, as attention is the trainer's."""
-    from tiny_models import assert_near, pair, recurrent_layer, tokens
+    from tiny_models import UNFUSED, assert_near, pair, recurrent_layer, tokens
 
     ids, group = tokens(1, 6), dist.group.WORLD
     for name in ("minimax", "inkling", "mamba"):
@@ -81,9 +81,10 @@ def unfused_models():
         fast(ids)
         kernfit.accelerate(fast, process_group=group)(segment(ids))
         assert_near(seen[1], segment(seen[0]))
-    fast = kernfit.accelerate(pair("recurrent_gemma")[0], process_group=group)
-    with pytest.raises(ValueError, match="the RG-LRU has a process_group"):
-        fast(segment(ids))
+    if "recurrent_gemma" in UNFUSED:
+        fast = kernfit.accelerate(pair("recurrent_gemma")[0], process_group=group)
+        with pytest.raises(ValueError, match="the RG-LRU has a process_group"):
+            fast(segment(ids))
 
 
 @pytest.mark.parametrize("what", [mixers, models])

@@ -97,11 +97,10 @@ def test_a_gate_that_no_kernel_has_is_named():
 
 @torch.no_grad()
 def test_the_language_model_inside_lfm3_vl():
+    text = config_of("lfm3").to_dict()
     vision = dict(hidden_size=16, intermediate_size=16, num_attention_heads=2)
     config = transformers.Lfm3VlConfig(
-        text_config=config_of("lfm3").to_dict(),
-        vision_config=vision,
-        projector_hidden_size=8,
+        text_config=text, vision_config=vision, projector_hidden_size=8
     )
     model = transformers.Lfm3VlForConditionalGeneration(config).to(DEVICE).eval()
     model.model.language_model.load_state_dict(stock("lfm3").model.state_dict())
@@ -109,6 +108,9 @@ def test_the_language_model_inside_lfm3_vl():
     assert_near(kernfit.accelerate(model)(IDS, **PACKED).logits, wanted)
 
 
+@pytest.mark.skipif(
+    not hasattr(transformers, "LiquidCodecDecoderConfig"), reason="an early release"
+)
 @torch.no_grad()
 def test_liquid_codecs_decoder(called):
     sizes = dict(hidden_size=16, intermediate_size=16, num_hidden_layers=4, head_dim=8)

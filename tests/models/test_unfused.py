@@ -13,6 +13,7 @@ import torch
 import transformers
 from conftest import DEVICE
 from tiny_models import (
+    RELEASE,
     ROLLS_BACK,
     UNFUSED,
     alone,
@@ -287,6 +288,8 @@ def test_weights_on_the_cpu_run_the_stock_layer(name, called, monkeypatch):
 
 @kinds
 def test_autocast_is_no_less_exact_than_the_stock_models(name):
+    if name == "inkling" and RELEASE < (5, 25):
+        pytest.skip("the stock attention fills a bf16 bias with fp32's least number")
     slow, fast = pair(name)
     exact = whole(slow)
 
