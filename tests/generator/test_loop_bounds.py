@@ -11,9 +11,8 @@ HARMLESS = {
     f"{kernel}: {it}"
     for kernel in ("sweep", "isolated_sweep")
     for it in ("sequence", "start", "stop", "earliest", "latest")
-} | {
-    "backward_sweeps: count"
-}  # which each address rests on too
+}
+HARMLESS.add("backward_sweeps: count")  # which each address rests on too
 
 
 def names(node, context=ast.Load):
