@@ -158,10 +158,13 @@ def _repays(tokens_an_sm: str) -> str:
 
 
 DELTA_PIPELINE = [
-    # What `recurrences/delta_rule/fused.py.jinja` serves. A head that is done again in float64 needs its state as it was.
+    # With fewer heads, a portable `prepare` that also convolves keeps up with the sweep.
+    Knob("has_many_heads", "processors < 7 * sweeps"),
+    # What `recurrences/delta_rule/fused.py.jinja` serves. In place it copies each state, and a packed batch may have thousands.
     Knob(
         "is_solvable",
-        "GLUON_PREPARE and V == 128 and l2norm and not (in_place or per_channel)",
+        "GLUON_PREPARE and V == 128 and l2norm and not (per_channel or batch_invariant) "
+        "and (not in_place or has_many_heads and not (packed or cached))",
     ),
     # A head takes one SM. The longest of a few packed sequences may have most of the tokens.
     Knob(
@@ -183,7 +186,7 @@ DELTA_PIPELINE = [
     # On so few tokens, `prepare` goes first too.
     Knob(
         "is_brief",
-        "is_solvable and 2 * sweeps <= processors "
+        "is_solvable and not in_place and 2 * sweeps <= processors "
         "and B * T >= (256 if 8 * sweeps <= processors else 384) * sequences "
         "and (B * T < 7 * processors * sequences or 12 * sweeps <= processors and not may_split)",
     ),
@@ -198,6 +201,12 @@ DELTA_PIPELINE = [
     Knob(
         "STAGED_PREPARE", f"{_ON_HOPPER} and is_solvable and PIPELINES and not is_brief"
     ),
+    # That slows the sweep, by as much as convolving a few heads apart takes.
+    Knob(
+        "CONVOLVES_IN_SWEEP",
+        "stages and STAGED_PREPARE and has_many_heads",
+        (True, False),
+    ),
 ]
 _PORTABLE_PREPARE = [
     Knob(name, "False") for name in ("STAGED_PREPARE", "FUSES", "is_brief")
@@ -208,6 +217,7 @@ SSD_PIPELINE = [
         f"{_repays('7')} and processors < 3 * sweeps and (not packed or sweeps <= 2 * processors)",
         "False",
     ),
+    Knob("CONVOLVES_IN_SWEEP", "stages and processors < 2 * sweeps", (True, False)),
     *_PORTABLE_PREPARE,
 ]
 _NO_PIPELINE = (Knob("PIPELINED", "False"), Knob("WIDENS", "False"), *_PORTABLE_PREPARE)
@@ -230,6 +240,7 @@ _GRADIENTS_PIPELINE = [
         "B * T >= (512 if erases else 256) * sequences",
         (True, False),
     ),
+    Knob("CONVOLVES_IN_SWEEP", "stages and erases", (True, False)),
     Knob("adjoint_parts", adjoint_parts, (1, 2, 4, 8, 16)),
 ]
 _NO_GRADIENTS = [Knob("PIPELINED_GRADIENTS", "False"), Knob("adjoint_parts", "1")]

@@ -183,6 +183,16 @@ def test_a_mixer_that_keeps_no_pool(kind, sms, T, kernel):
     assert not found[0][:, -5:].any()
 
 
+@pytest.mark.parametrize("H, HV", [(2, 6), (1, 4)])
+def test_value_heads_share_their_keys_in_pairs_or_not_at_all(H, HV):
+    tokens = inputs(1, 200, H, HV)
+    with on_sms(4 * HV + 1, kernel="solve_ahead"):
+        found = rule(*tokens, output_final_state=True)
+    assert (
+        max(map(relative_error, found, truth(*tokens, output_final_state=True))) < 1e-2
+    )
+
+
 @pytest.mark.parametrize("kind", ["delta", "kda"])
 def test_a_head_that_runs_in_float64_starts_from_its_own_state(kind):
     """Only the second sequence has nearly equal keys."""

@@ -81,20 +81,32 @@ def test_the_delta_rule(sizes, kernel):
     assert_repeats("gated_delta_rule", kernel, run, given, rule_call(*sizes))
 
 
-@pytest.mark.parametrize("kernel", ["solve_ahead", "prepare_ahead"])
-def test_a_mixer(kernel):
-    layer = Layer("delta", 16, 32, 128, 128)
-    layer.function = PACKAGE.function("gated_delta_mixer")
-    batch = dict(cu_seqlens=integers([0, 4000]), slots=integers([0]))
+@pytest.mark.parametrize(
+    "kind, rows, way, kernel",
+    [
+        ("delta", 1, "plain", "solve_ahead"),
+        ("delta", 1, "in_place", "solve_ahead"),
+        ("delta", 4, "in_place", "fused_sweep"),
+        ("delta", 1, "pooled", "prepare_ahead"),
+        ("delta", 1, "training", "pipelined_backward_sweeps"),
+        ("mamba", 1, "pooled", "pipelined_sweep"),
+    ],
+)
+def test_a_mixer(kind, rows, way, kernel):
+    sizes = (16, 32, 128, 128) if kind == "delta" else (8, 128, 128, 64)
+    layer, T = Layer(kind, *sizes), 3000 // rows
+    layer.function = PACKAGE.function(operation := layer.function.__name__)
+    batch = dict(cu_seqlens=integers([0, T]), slots=integers([0]))
 
     def run(tokens):
-        if kernel == "solve_ahead":
-            return layer(tokens)
-        pools = layer.pools(1)
-        return layer(tokens, **batch, **pools), pools
+        if way in ("plain", "training"):
+            given = {"tokens": tokens}
+            return evaluate(layer, given, way == "training", torch.Tensor.detach)
+        states = layer.pools(rows) if way == "pooled" else layer.own_states(rows)
+        return layer(tokens, **states, **batch if way == "pooled" else {}), states
 
-    calls = layer.tokens(4000), layer.tokens(4000)
-    assert_repeats("gated_delta_mixer", kernel, run, *calls)
+    calls = layer.tokens(T, rows), layer.tokens(T, rows)
+    assert_repeats(operation, kernel, run, *calls)
 
 
 @pytest.mark.parametrize(

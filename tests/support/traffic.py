@@ -81,6 +81,13 @@ class Layer:
         state = torch.zeros(rows, HV, V, K, dtype=dtype, device=DEVICE)
         return {"conv_state": past.mT, "state": state.mT}
 
+    def own_states(self, rows):
+        """As transformers lays them out."""
+        state = self.pools(rows)["state"]
+        past = torch.zeros(rows, self.D, self.W, dtype=self.dtype, device=DEVICE)
+        is_turned = self.kind == "mamba"
+        return {"conv_state": past, "state": state if is_turned else state.contiguous()}
+
     def states(self, store, rows):
         if store == "pools":
             return self.pools(rows)
