@@ -240,7 +240,12 @@ _GRADIENTS_PIPELINE = [
         "B * T >= (512 if erases else 256) * sequences",
         (True, False),
     ),
-    Knob("CONVOLVES_IN_SWEEP", "stages and erases", (True, False)),
+    # From as many heads on as forwards: `sweeps` counts both directions.
+    Knob(
+        "CONVOLVES_IN_SWEEP",
+        "stages and erases and 2 * processors < 7 * sweeps",
+        (True, False),
+    ),
     Knob("adjoint_parts", adjoint_parts, (1, 2, 4, 8, 16)),
 ]
 _NO_GRADIENTS = [Knob("PIPELINED_GRADIENTS", "False"), Knob("adjoint_parts", "1")]
