@@ -370,7 +370,10 @@ def test_an_outer_dtype_that_differs_from_the_text_models():
     values["text_config"]["dtype"] = "bfloat16"
     Path("model/config.json").write_text(json.dumps(values))
     loaded = [
-        {it.dtype for it in cls.from_pretrained("model").parameters()}
+        {
+            it.dtype
+            for it in cls.from_pretrained("model", use_kernels=False).parameters()
+        }
         for cls in (
             transformers.AutoModelForCausalLM,
             transformers.AutoModelForImageTextToText,

@@ -108,7 +108,10 @@ def test_a_device_map_leaves_the_mixer_in_use(tmp_path, called):
     places = dict.fromkeys(["model.embed_tokens", "model.layers.0", "lm_head"], DEVICE)
     places |= {f"model.{it}": "disk" for it in ("layers.1", "norm", "rotary_emb")}
     fast = transformers.AutoModelForCausalLM.from_pretrained(
-        tmp_path / "model", device_map=places, offload_folder=tmp_path / "offloaded"
+        tmp_path / "model",
+        device_map=places,
+        offload_folder=tmp_path / "offloaded",
+        use_kernels=False,  # which a GPU would fetch from the Hub
     )
     assert hasattr(recurrent_layer(kernfit.accelerate(fast)), "_hf_hook")
     assert_near(fast(IDS).logits, slow(IDS).logits)
