@@ -285,7 +285,7 @@ def assert_near(got, wanted, tolerance=1e-4):
 
 @pytest.fixture
 def called(monkeypatch):
-    """The operations that have run."""
+    """The operations that have run. One that earlier tests called often would skip its dispatcher."""
     names, call = [], Dispatcher.__call__
 
     def noting(self, *arguments):
@@ -293,4 +293,6 @@ def called(monkeypatch):
         return call(self, *arguments)
 
     monkeypatch.setattr(Dispatcher, "__call__", noting)
+    forgetful = property(lambda _: {}, lambda self, it: vars(self).update(repeats=it))
+    monkeypatch.setattr(Dispatcher, "repeats", forgetful, raising=False)
     return names
